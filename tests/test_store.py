@@ -6,10 +6,15 @@ from copy import deepcopy
 from pathlib import Path
 
 import deltalake
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import spanvet
 from spanvet.store import Store, table
+from spanvet.store.files import LocalFolder
+from spanvet.store.key_index import KeyIndex
 from support import cli, load, sql, turn
 
 
@@ -72,12 +77,12 @@ def test_upkeep_merges_small_files_and_later_deletes_the_replaced_ones(monkeypat
     assert len(store.items().refresh().files) < 8
     assert load(*sent).spans == 0
     assert sql("SELECT count(*), sum(turns) FROM sessions") == [(12, 12)]
-    assert len(list(store.spans.folder.glob("0*.parquet"))) == 13
+    assert len(list(store.spans.folder.list("0"))) == 13
 
     monkeypatch.setattr(table, "GRACE_HOURS", 0)
     time.sleep(0.01)
     store.upkeep()
-    assert len(list(store.spans.folder.glob("0*.parquet"))) == 1
+    assert len(list(store.spans.folder.list("0"))) == 1
     assert sql("SELECT count(*) FROM spans") == [(24,)]
 
 
@@ -113,3 +118,45 @@ def test_of_two_copies_of_a_span_the_fuller_stays(order, together):
         load(*sent)
         sql("FROM sessions")
     assert sql("SELECT output, (SELECT count(*) FROM spans) FROM traces") == [("Hello", 2)]
+
+
+def test_an_empty_folder_that_becomes_a_store_is_made_private():
+    Path("volume").mkdir(mode=0o755)
+    load(turn("s"), store="volume")
+    assert stat.S_IMODE(Path("volume").stat().st_mode) == 0o700
+
+
+def test_a_folder_with_other_files_does_not_become_a_store():
+    Path("work").mkdir()
+    Path("work/notes.txt").touch()
+    with pytest.raises(spanvet.SpanvetError, match=r"has other files, such as notes\.txt"):
+        load(turn("s"), store="work")
+    assert list(Path("work").iterdir()) == [Path("work/notes.txt")]
+
+
+def test_a_commit_that_does_not_follow_the_version_it_read_is_refused():
+    load(turn("s"))
+    stale = Store().spans.refresh()
+    load(turn("t"))
+    with pytest.raises(spanvet.SpanvetError, match="another process wrote first"):
+        stale.commit([], stale.files)
+    assert sql("SELECT count(*) FROM spans") == [(4,)]
+
+
+@given(st.integers(0, 10**6))
+@settings(max_examples=8)
+def test_the_key_index_finds_what_reading_every_file_would(tmp_path_factory, seed):
+    random, files = np.random.default_rng(seed), {}
+    folder = LocalFolder(tmp_path_factory.mktemp("keys"))
+    indexes = [KeyIndex(folder, files.__getitem__) for _ in range(2)]
+    for number in range(150):
+        files[f"f{number}"] = random.integers(-300, 300, random.integers(0, 20))
+        if random.random() < 0.3:
+            del files[random.choice(list(files))]
+        if random.random() < 0.5:
+            wanted, index = random.integers(-300, 300, 10), indexes[random.integers(2)]
+            assert index.holding(files, wanted) == {name for name, keys in files.items() if np.isin(keys, wanted).any()}
+    read = []
+    KeyIndex(folder, lambda name: read.append(name) or files[name]).holding(files, wanted)
+    assert len(read) < 32 < len(files)
+    assert len(folder.list()) < 8

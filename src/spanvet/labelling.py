@@ -44,7 +44,6 @@ from spanvet.runs.rows import SUFFIXES, as_sheet
 from spanvet.sampling import parse_share
 from spanvet.sessions import catch_up
 from spanvet.store import Store
-from spanvet.store.cache import Cache
 from spanvet.times import parse_time, to_ns
 
 if TYPE_CHECKING:
@@ -289,7 +288,7 @@ class Labels:
             raise SpanvetError("This needs a model. Name one in the config, such as\n  judge: {model: gpt-5-mini}")
         meter = Meter(self._config.model_dump(include={"prices"})["prices"], least_cap([model]))
         try:
-            with Chat(model, meter, Cache(self._store.path)) as chat:
+            with Chat(model, meter, self._store.cache) as chat:
                 yield chat
         except EndpointError as error:
             raise SpanvetError(f"No answer from {model.model}: {error}.") from None

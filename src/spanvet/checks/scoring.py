@@ -15,7 +15,6 @@ from spanvet.checks.judges import judges_in, require_models
 from spanvet.checks.judges.panel import Panel, with_receipts
 from spanvet.checks.scope import Scope, prepared
 from spanvet.store import Store, by_session
-from spanvet.store.cache import Cache
 
 col = pl.col
 _UNIT = ["session_key", "case_id", "check_name"]  # the scores that are made, and replaced, together
@@ -157,7 +156,7 @@ class Scorer:
         )
 
         def scope_of(items: pl.DataFrame, check: Check) -> Scope:
-            return replace(Scope.of(items, check.level, check.step, check.kind), cache=Cache(self.store.path))
+            return replace(Scope.of(items, check.level, check.step, check.kind), cache=self.store.cache)
 
         scopes: dict[str, Scope] = {}
         asking: list[tuple[Check, Scope, pl.DataFrame]] = []

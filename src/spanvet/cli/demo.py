@@ -62,7 +62,7 @@ def command(base_url: str | None, model: str, sessions: int | None, store: str |
     heading(f"A support agent answers {sessions} made-up customers, and spanvet receives its spans.\n   {setting}")
     run_agent(opened, sessions, model, base_url)
     summary = evaluate(store=store, config=config, service=DEMO_SERVICE)
-    report, page = drift(store, config=config, service=DEMO_SERVICE, score=False), opened.path / "demo-report.html"
+    report, page = drift(store, config=config, service=DEMO_SERVICE, score=False), opened.scratch / "demo-report.html"
     report.notes.append("This is spanvet's demo. Its traffic is made up.")
     page.write_text(as_html(report), encoding="utf-8")
     if output_format == "json":

@@ -17,7 +17,6 @@ from spanvet.errors import SpanvetError
 from spanvet.labels import subjects, verdicts
 from spanvet.spending import CapReachedError
 from spanvet.store import Store
-from spanvet.store.cache import Cache
 from spanvet.store.table import Table
 from spanvet.wording import dollars
 
@@ -57,7 +56,7 @@ def _judge(store: Store, items: Table, check: Check, due: pl.DataFrame, panel: P
         numbered = scope.subjects.select("subject", "session_key", "step", of_trace=of_trace)
         wanted = numbered.join(wanted, on=place, nulls_equal=True)
         scope = scope.without(numbered.join(wanted, on="subject", how="anti")["subject"])
-        found = check.verdicts_on(replace(scope, cache=Cache(store.path), panel=panel)).join(wanted, on="subject")
+        found = check.verdicts_on(replace(scope, cache=store.cache, panel=panel)).join(wanted, on="subject")
         if not panel.is_dry:
             named = {"check_name": pl.lit(check.name), "check_version": pl.lit(check.version)}
             verdicts.keep(store, found.with_columns(subject="named", **named))

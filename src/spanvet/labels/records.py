@@ -109,7 +109,7 @@ def modes_of(given: str | Iterable[str]) -> list[str]:
 
 
 def scan(table: Table) -> pl.LazyFrame:
-    if not table.empty_file.exists():  # a reader may not be able to create it
+    if not table.exists():  # a reader may not be able to create it
         return by_session.schema_of(table).to_frame().lazy()
     return by_session.scan(table, table.refresh().files)
 

@@ -93,7 +93,7 @@ class Sitting(Queue):
 
     def _state(self) -> tuple[pl.DataFrame, pl.DataFrame]:
         items, labels = self._store.items().refresh(), self._store.labels
-        stamp = items.folder, items.version, labels.empty_file.exists() and labels.refresh().version
+        stamp = items.folder, items.version, labels.exists() and labels.refresh().version
         if self._known is None or self._known[0] != stamp:
             self._known = stamp, super()._state()
         return self._known[1]

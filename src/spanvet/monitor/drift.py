@@ -25,7 +25,6 @@ from spanvet.monitor.report import Alarm, Metric, ObjectiveAlert, Report
 from spanvet.monitor.settings import Drift, Objective
 from spanvet.stats.changes import Rules
 from spanvet.store import Store
-from spanvet.store.cache import Cache
 from spanvet.store.table import Table
 from spanvet.times import from_ns, to_ns
 
@@ -126,7 +125,7 @@ class _Service:
         checks = [c for c in self.job.checks if not c.service or pl.select(named(pl.lit(self.name), c.service)).item()]
         sources = [*metrics.of_checks(checks, surveyed, self._verdicts), *metrics.built_in(self.sessions)]
         if self.job.embeddings and self._is_watched(metrics_topics.PREFIX):
-            cache = Cache(self.store.path) if self.store.writable else None
+            cache = self.store.cache if self.store.writable else None
             try:
                 whole_hours = self.sessions.filter(col("hour") < end_hour)
                 sources += metrics_topics.sources(self.items, whole_hours, self.job.embeddings, cache)

@@ -46,7 +46,7 @@ def export(
     with store.lock("export"):
         after_ns = 0 if again else store.read_state("exported").get(to.identity, 0)
         # A file is written after the scores in it are stamped, though a file system's clock is coarse.
-        files = [file for file in store.scores.refresh().files if file.path.stat().st_mtime > after_ns / 1e9 - 5]
+        files = [file for file in store.scores.refresh().files if file.written > after_ns / 1e9 - 5]
         is_wanted = col("run_id").is_null() & col("case_id").is_null() & (col("status") != "skipped")
         new = by_session.scan(store.scores, files).filter(is_wanted, col("scored_ns") > after_ns)
         stamps = new.select("scored_ns").collect().to_series().sort()

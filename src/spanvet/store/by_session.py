@@ -7,7 +7,8 @@ from typing import cast
 
 import polars as pl
 
-from spanvet.store.table import DataFile, Table
+from spanvet.store.files import Address
+from spanvet.store.table import DataFile, Table, storage_options
 
 _FILE_BYTES = 48 << 20
 _SMALL_ROWS = 8_000
@@ -19,7 +20,18 @@ def schema_of(table: Table) -> pl.Schema:
 
 
 def scan(table: Table, files: Iterable[DataFile]) -> pl.LazyFrame:
-    return pl.scan_parquet([file.path for file in files] or [table.empty_file], glob=False, hive_partitioning=False)
+    return scan_paths(*[file.path for file in files] or [table.empty_file])
+
+
+def scan_paths(*paths: Address, path_as: str | None = None) -> pl.LazyFrame:
+    return pl.scan_parquet(
+        list(map(str, paths)),
+        glob=False,
+        hive_partitioning=False,
+        include_file_paths=path_as,
+        storage_options=storage_options(paths[0]),
+        credential_provider=None,
+    )
 
 
 def holding(table: Table, column: str, keys: pl.Series) -> list[DataFile]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 
 def sync(path: Path) -> None:
@@ -16,10 +17,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_text(path: Path, text: str) -> None:
-    """Writes a small file so that readers see the old text or the new, never a part."""
+def replace_bytes(path: Path, data: Any) -> None:
+    """Writes a file so that readers see the old bytes or the new, never a part."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    draft.write_text(text, encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    try:
+        draft.write_bytes(data)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def replace_text(path: Path, text: str) -> None:
+    replace_bytes(path, text.encode())

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spanvet.store.durable import sync
-from spanvet.store.journal import Journal
+from spanvet.store.journal import Journal, Record
 from spanvet.store.table import Table
 
 # How many bytes of rows go into one file. It bounds the memory of the writer and of whatever reads a file.
@@ -57,27 +55,33 @@ def add_new(table: Table, parts: Sequence[pa.Table]) -> int:
     return int(rows.num_rows)
 
 
-def drain(journal: Journal, tables: dict[str, Table]) -> None:
-    """Moves all that the journal holds now into the tables. After a crash, doing so again adds nothing twice."""
-    batch: list[Path] = []
-    records: list[tuple[str, pa.Table]] = []
-    for segment in journal.seal():
+def drain(journal: Journal, tables: Mapping[str, Table]) -> Iterator[dict[str, int]]:
+    """Moves all that the journal holds now into the tables. After a crash, doing so again adds nothing twice.
+
+    After each commit it yields how many rows each table had already.
+    """
+    batch: list[str] = []
+    records: list[Record] = []
+    size = 0
+    for segment, found in journal.read(segments := journal.seal()):
         batch.append(segment)
-        records += journal.read(segment)
-        if sum(rows.get_total_buffer_size() for _, rows in records) >= BATCH_BYTES:
-            _move(records, batch, tables)
-            batch, records = [], []
-    _move(records, batch, tables)
+        records += found
+        size += sum(rows.get_total_buffer_size() for _, rows in found)
+        if size >= BATCH_BYTES or segment == segments[-1]:
+            duplicates = _move(records, tables)
+            journal.remove(batch)
+            yield duplicates
+            batch, records, size = [], [], 0
 
 
-def _move(records: Sequence[tuple[str, pa.Table]], segments: Iterable[Path], tables: dict[str, Table]) -> None:
+def _move(records: Sequence[Record], tables: Mapping[str, Table]) -> dict[str, int]:
+    duplicates = {}
     for name, table in tables.items():
         if parts := [rows for target, rows in records if target == name]:
-            add_new(table, parts)
+            duplicates[name] = sum(rows.num_rows for rows in parts) - add_new(table, parts)
             # The rows may be there from a process that was killed before it had synced its commit.
-            sync(table.folder / "_delta_log")
-    for segment in segments:
-        segment.unlink()
+            (table.folder / "_delta_log").flush()
+    return duplicates
 
 
 def compact(table: Table) -> None:

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import dataclass
 from datetime import date
-from pathlib import Path
 
-from spanvet.store.durable import replace_text
+from spanvet.store.files import Folder
 from spanvet.store.folder import Store
 
 KEPT = 90
 
 
-def _folder(store: Store, service: str | None) -> Path:
+@dataclass(frozen=True)
+class Kept:
+    folder: Folder
+    name: str
+    made: float
+
+    def read(self) -> bytes:
+        return self.folder.read(self.name)
+
+
+def _folder(store: Store, service: str | None) -> Folder:
     name = "all" if service is None else hashlib.sha256(service.encode(errors="replace")).hexdigest()[:16]
-    return store.path / "reports" / name
+    return store.folder / "reports" / name
 
 
-def listed(store: Store, service: str | None) -> dict[date, Path]:
+def listed(store: Store, service: str | None) -> dict[date, Kept]:
     """The latest day first."""
-    paths = sorted(_folder(store, service).glob("????-??-??.json"), reverse=True)
-    return {date.fromisoformat(path.stem): path for path in paths}
+    folder = _folder(store, service)
+    entries = [entry for entry in reversed(folder.list()) if entry.name.endswith(".json")]
+    return {date.fromisoformat(entry.name[:10]): Kept(folder, entry.name, entry.modified) for entry in entries}
 
 
 def keep(store: Store, service: str | None, day: date, text: str) -> None:
     """Beyond `KEPT` reports, those written longest ago go."""
-    (folder := _folder(store, service)).mkdir(parents=True, exist_ok=True)
     with store.lock("reports"):
-        replace_text(folder / f"{day.isoformat()}.json", text)
-        for path in sorted(listed(store, service).values(), key=lambda path: path.stat().st_mtime)[:-KEPT]:
-            path.unlink()
+        (folder := _folder(store, service)).write(f"{day.isoformat()}.json", text.encode())
+        for old in sorted(listed(store, service).values(), key=lambda kept: kept.made)[:-KEPT]:
+            folder.delete(old.name)

@@ -8,11 +8,11 @@ import tempfile
 import uuid
 from collections.abc import Collection
 from importlib.resources import files
-from pathlib import Path
 
 import duckdb
 
 from spanvet.bundled import bundled
+from spanvet.store.files import Address
 from spanvet.store.folder import Store
 from spanvet.store.table import Table
 
@@ -51,7 +51,7 @@ def explained(error: Exception) -> str:
 
 def files_behind(
     store: Store, views: Collection[str], *, empty: bool = False, listed: Collection[Table] = ()
-) -> dict[str, list[Path]]:
+) -> dict[str, list[Address]]:
     """By kind of table, as of now, except for the tables that are already `listed`."""
     # Derived tables are listed first, so that all they refer to is in the ones listed after them.
     return {
@@ -63,10 +63,14 @@ def files_behind(
 
 
 def open_views(
-    store: Store, views: Collection[str], listed_files: dict[str, list[Path]] | None = None, *, empty: bool = False
+    store: Store, views: Collection[str], listed_files: dict[str, list[Address]] | None = None, *, empty: bool = False
 ) -> duckdb.DuckDBPyConnection:
     """Over the tables' files, or those that `files_behind` has listed. `empty` views have only the columns."""
     connection = memory_database()
+    if isinstance(store.path, str):
+        from spanvet.store.bucket import file_system
+
+        connection.register_filesystem(file_system())
     connection.execute(f"SET GLOBAL TimeZone = 'UTC'; CREATE SCHEMA stored; {MACROS}")
     for kind, paths in (listed_files or files_behind(store, views, empty=empty)).items():
         listed = ", ".join("'" + glob.escape(str(path)).replace("'", "''") + "'" for path in paths)

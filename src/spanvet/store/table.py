@@ -5,53 +5,64 @@ from __future__ import annotations
 import json
 import time
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from deltalake import CommitProperties, DeltaTable, Transaction
-from deltalake.transaction import AddAction, RemoveAction
-from filelock import FileLock
-
-from spanvet.store.durable import sync
+from spanvet.errors import SpanvetError
+from spanvet.store import parquet
+from spanvet.store.files import Address, Folder, LocalFolder, Lock
 
 if TYPE_CHECKING:
-    import numpy as np
     import pyarrow as pa
-    from numpy.typing import NDArray
+    import pyarrow.parquet as pq
+    from deltalake import DeltaTable
+    from deltalake.transaction import AddAction
 
-    Keys = NDArray[np.int64]
+    from spanvet.store.key_index import KeyIndex, Keys
 
-# The commit log keeps the range of these columns. It keeps none of any text, which would outlive a delete.
-_RANGED = ("batch", "revision", "start_ns")
-# Columns with few distinct values. A dictionary on the others costs time and saves nothing.
-_UNIQUE = ("span_id", "record_id", "start_ns", "end_ns", "began_ns", "ended_ns", "input", "output", "body", "value")
-_ROW_GROUP_BYTES = 8 << 20
 # How long a replaced file stays on disk for readers that opened the table earlier.
 GRACE_HOURS = 1
+_EMPTY = "_empty.parquet"
 
 
 @dataclass(frozen=True)
 class DataFile:
-    path: Path
+    name: str
+    path: Address
     rows: int
     size: int
+    written: float
     low: Mapping[str, int]
     high: Mapping[str, int]
 
 
-class Table:
-    """Reads see the state as of the last `refresh`. Hold `lock` from a refresh until the commit that depends on it."""
+def storage_options(path: Address) -> dict[str, str] | None:
+    """For a library that reads or writes there by itself."""
+    if str(path).startswith("s3://"):
+        from spanvet.store.bucket import options
 
-    def __init__(self, folder: Path, kind: str) -> None:
-        self.folder, self.kind = folder, kind
-        self.lock = FileLock(folder.with_name(f"{folder.name}.lock"), poll_interval=0.005)
-        self.empty_file = folder / "_empty.parquet"  # gives SQL the columns of a table that has no rows
-        self._keys: dict[tuple[Path, str], Keys] = {}
+        return options()
+    return None
+
+
+class Table:
+    """Reads see the state as of the last `refresh`. Hold `lock` from a refresh until the commit that depends on it.
+
+    `scratch` gives a folder on this machine for what can be worked out again from the files.
+    """
+
+    def __init__(self, tables: Folder, name: str, kind: str, scratch: Callable[[], LocalFolder]) -> None:
+        self._tables, self.folder, self.kind, self._scratch = tables, tables / name, kind, scratch
+        self.empty_file = self.folder.locate(_EMPTY)  # gives SQL the columns of a table that has no rows
+        self._indexes: dict[str, KeyIndex] = {}
         self.files: list[DataFile] = []
         self._listed, self._refreshed = -1, time.time()
+
+    @cached_property
+    def lock(self) -> Lock:
+        return self._tables.lock(self.folder.name)
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -59,29 +70,33 @@ class Table:
 
         return SCHEMAS[self.kind]
 
+    def exists(self) -> bool:
+        """Any other use creates it."""
+        return self.folder.has(_EMPTY)
+
     @cached_property
     def _delta(self) -> DeltaTable:
-        if not self.empty_file.exists():
+        from deltalake import DeltaTable
+
+        if not self.exists():
             self._create()
-        return DeltaTable(self.folder)
+        return DeltaTable(self.folder.address, storage_options=storage_options(self.folder.address))
 
     def _create(self) -> None:
-        import pyarrow.parquet as pq
+        from deltalake import DeltaTable
 
         with self.lock:
-            if self.empty_file.exists():
+            if self.exists():
                 return
             retention = {
                 "delta.deletedFileRetentionDuration": f"interval {GRACE_HOURS} hours",
                 "delta.logRetentionDuration": f"interval {GRACE_HOURS} hours",
                 "delta.checkpointInterval": "20",
             }
-            DeltaTable.create(self.folder, self.schema, mode="ignore", configuration=retention)
-            draft = self.folder / "_empty.draft"
-            pq.write_table(self.schema.empty_table(), draft)
-            sync(draft)
-            draft.replace(self.empty_file)
-            sync(self.folder.parent)
+            where, options = self.folder.address, storage_options(self.folder.address)
+            DeltaTable.create(where, self.schema, mode="ignore", configuration=retention, storage_options=options)
+            self.folder.write(_EMPTY, parquet.encode(self.schema.empty_table()))
+            self._tables.flush()
 
     @property
     def version(self) -> int:
@@ -94,28 +109,31 @@ class Table:
         self._delta.update_incremental()
         if self._listed != self.version:
             self.files, self._listed = self._list_files(), self.version
-            live = {file.path for file in self.files}
-            self._keys = {key: keys for key, keys in self._keys.items() if key[0] in live}
         return self
 
     def _list_files(self) -> list[DataFile]:
         actions = self._delta.get_add_actions(flatten=True)
         if not actions.num_rows:
             return []
-        ranged = [name for name in _RANGED if f"min.{name}" in actions.column_names]
-        wanted = ["path", "num_records", "size_bytes", *(f"{end}.{name}" for name in ranged for end in ("min", "max"))]
+        ranged = [name for name in parquet.RANGED if f"min.{name}" in actions.column_names]
+        wanted = ["path", "num_records", "size_bytes", "modification_time"]
+        wanted += [f"{end}.{name}" for name in ranged for end in ("min", "max")]
         columns = {name: actions.column(name).to_pylist() for name in wanted}
+        known = {file.name: file for file in self.files}
         files = [
-            DataFile(
-                self.folder / path,
+            known.get(file)
+            or DataFile(
+                file,
+                self.folder.locate(file),
                 columns["num_records"][index],
                 columns["size_bytes"][index],
+                columns["modification_time"][index] / 1000,
                 {name: columns[f"min.{name}"][index] for name in ranged},
                 {name: columns[f"max.{name}"][index] for name in ranged},
             )
-            for index, path in enumerate(columns["path"])
+            for index, file in enumerate(columns["path"])
         ]
-        return sorted(files, key=lambda file: (file.high.get("batch", 0), file.path))
+        return sorted(files, key=lambda file: (file.high.get("batch", 0), file.name))
 
     def progress(self, name: str) -> int:
         """The number that the last commit stored under `name`, or 0."""
@@ -125,50 +143,50 @@ class Table:
         return max((file.high["batch"] for file in self.files), default=0)
 
     def changed_at(self) -> float:
-        """When a file was last added or deleted. It needs no `refresh`."""
-        return self.folder.stat().st_mtime if self.folder.exists() else 0
+        """When it last changed. It needs no `refresh`."""
+        return self.folder.changed_at()
 
     def committed_at(self) -> float:
         return float(next(iter(self._delta.history(1)))["timestamp"]) / 1000
 
     def holding(self, column: str, keys: Keys) -> list[DataFile]:
-        """The files in which an integer column has one of `keys`. Each file's distinct keys are read once."""
-        import numpy as np
-        import pyarrow as pa
-        import pyarrow.compute as pc
+        """The files in which an integer column has one of `keys`."""
+        from spanvet.store.key_index import KeyIndex
 
-        if not self.files or not len(keys):
+        if not (files := {file.name: file for file in self.files}) or not len(keys):
             return []
-        for file in self.files:
-            if (file.path, column) not in self._keys:
-                self._keys[file.path, column] = self.read([file], [column])[column].unique().drop_null().to_numpy()
-        held = [self._keys[file.path, column] for file in self.files]
-        found = pc.is_in(pa.chunked_array(held, pa.int64()), pa.array(keys, pa.int64()))
-        owners = np.searchsorted(np.cumsum([len(part) for part in held]), pc.indices_nonzero(found), side="right")
-        return [self.files[index] for index in np.unique(owners)]
+        if column not in self._indexes:
+            folder = self._scratch() / "keys" / self.folder.name / column
+            index = KeyIndex(folder, lambda name: _keys(self._open(name).read([column], use_threads=False), column))
+            self._indexes.setdefault(column, index)
+        found = self._indexes[column].holding(files, keys)
+        return [file for name, file in files.items() if name in found]
+
+    def _open(self, name: str) -> pq.ParquetFile:
+        import pyarrow.parquet as pq
+
+        return pq.ParquetFile(self.folder.open(name))
 
     def read(self, files: Iterable[DataFile], columns: Sequence[str] | None = None) -> pa.Table:
         import pyarrow as pa
-        import pyarrow.parquet as pq
 
-        parts = [pq.ParquetFile(file.path).read(columns) for file in files]
+        parts = [self._open(file.name).read(columns) for file in files]
         return pa.concat_tables(parts) if parts else self._empty(columns)
 
     def find(self, column: str, keys: Keys, columns: Sequence[str], *, outside: Sequence[DataFile] = ()) -> pa.Table:
         """The rows in which an integer column has one of `keys`. Only the row groups that hold them are read."""
         import pyarrow as pa
         import pyarrow.compute as pc
-        import pyarrow.parquet as pq
 
         wanted, parts = pa.array(keys, pa.int64()), []
         for file in self.holding(column, keys):
             if file in outside:
                 continue
-            parquet = pq.ParquetFile(file.path)
-            for group in range(parquet.num_row_groups):
-                mask = pc.is_in(parquet.read_row_group(group, [column])[column], wanted)
+            opened = self._open(file.name)
+            for group in range(opened.num_row_groups):
+                mask = pc.is_in(opened.read_row_group(group, [column])[column], wanted)
                 if pc.any(mask).as_py():
-                    parts.append(parquet.read_row_group(group, columns).filter(mask))
+                    parts.append(opened.read_row_group(group, columns).filter(mask))
         return pa.concat_tables(parts) if parts else self._empty(columns)
 
     def _empty(self, columns: Sequence[str] | None) -> pa.Table:
@@ -176,62 +194,56 @@ class Table:
 
     def unpacked_size(self, file: DataFile) -> int:
         """About how many bytes the file's rows take in memory."""
-        import pyarrow.parquet as pq
-
-        metadata = pq.read_metadata(file.path)
-        return int(metadata.metadata[b"unpacked_size"])
+        return int(self._open(file.name).metadata.metadata[b"unpacked_size"])
 
     def commit(
         self, add: Iterable[pa.Table], remove: Iterable[DataFile] = (), progress: Mapping[str, int] | None = None
     ) -> None:
-        """Adds a file for each table and drops `remove`, all or nothing. The change is on disk on return."""
-        now = int(time.time() * 1000)
-        actions: list[AddAction | RemoveAction] = [self._write(rows, now) for rows in add if rows.num_rows]
-        actions += [RemoveAction(file.path.name, True, now, file.size, {}) for file in remove]
-        sync(self.folder)
+        """Adds a file for each table and drops `remove`, all or nothing. The change is durable on return."""
+        from deltalake import CommitProperties, Transaction
+        from deltalake.exceptions import CommitFailedError
+        from deltalake.transaction import RemoveAction
+
+        actions: list[AddAction | RemoveAction] = [self._write(rows) for rows in add if rows.num_rows]
+        now = time.time_ns() // 10**6
+        actions += [RemoveAction(file.name, True, now, file.size, {}) for file in remove]
         marks = [Transaction(name, number) for name, number in (progress or {}).items()]
-        self._delta.create_write_transaction(
-            actions, "append", self._delta.schema(), commit_properties=CommitProperties(app_transactions=marks)
-        )
+        # With no retries, a commit follows the very version that was read, even if a lock has run out.
+        terms = CommitProperties(app_transactions=marks, max_commit_retries=0)
+        try:
+            self._delta.create_write_transaction(actions, "append", self._delta.schema(), commit_properties=terms)
+        except CommitFailedError as error:
+            cause = "another process wrote first" if self._listed != self.refresh().version else error
+            raise SpanvetError(f"Cannot commit to {self.folder.address}: {cause}. Try again.") from error
+        self.folder.mark_changed()
         self.refresh()
 
-    def _write(self, rows: pa.Table, now: int) -> AddAction:
-        import pyarrow.compute as pc
-        import pyarrow.parquet as pq
+    def _write(self, rows: pa.Table) -> AddAction:
+        from deltalake.transaction import AddAction
 
         rows = rows.select(self.schema.names).cast(self.schema)
-        path = self.folder / f"{self.version + 1:010}-{uuid.uuid4().hex}.parquet"
-        size = rows.nbytes
-        try:
-            with pq.ParquetWriter(
-                path,
-                self.schema,
-                compression="zstd",
-                use_dictionary=self._repetitive,
-                write_statistics=[name for name in (*_RANGED, "item") if name in self.schema.names],
-                store_schema=False,
-            ) as writer:
-                writer.write_table(rows, row_group_size=max(1, rows.num_rows * _ROW_GROUP_BYTES // size))
-                writer.add_key_value_metadata({"unpacked_size": str(size)})
-            sync(path)
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
-        ranges = {name: pc.min_max(rows[name]).as_py() for name in _RANGED if name in self.schema.names}
-        stats: dict[str, Any] = {
-            "numRecords": rows.num_rows,
-            "minValues": {name: ends["min"] for name, ends in ranges.items()},
-            "maxValues": {name: ends["max"] for name, ends in ranges.items()},
-        }
-        return AddAction(path.name, path.stat().st_size, {}, now, True, json.dumps(stats))
-
-    @cached_property
-    def _repetitive(self) -> list[str]:
-        import pyarrow.parquet as pq
-
-        return [column.path for column in pq.read_metadata(self.empty_file).schema if column.name not in _UNIQUE]
+        name, data = f"{self.version + 1:010}-{uuid.uuid4().hex}.parquet", parquet.encode(rows)
+        self.folder.write(name, data)
+        for column, index in self._indexes.items():
+            index.add(name, _keys(rows, column))
+        return AddAction(name, data.size, {}, time.time_ns() // 10**6, True, json.dumps(parquet.statistics(rows)))
 
     def vacuum(self) -> None:
         """Deletes the files that were replaced, or left by a crash, more than the grace period ago."""
         with self.lock:
             self.refresh()._delta.vacuum(GRACE_HOURS, dry_run=False, enforce_retention_duration=False, full=True)
+
+    def purge(self) -> None:
+        """Deletes now all data but the current version's. Old commits hold only numbers and names of files."""
+        with self.lock:
+            kept = {_EMPTY, *(file.name for file in self.refresh().files)}
+            for name in self.folder.children():
+                if ".parquet" in name and name not in kept:
+                    self.folder.delete(name)
+            for entry in (keys := self._scratch() / "keys" / self.folder.name).list():
+                keys.delete(entry.name)
+
+
+def _keys(rows: pa.Table, column: str) -> Keys:
+    keys: Keys = rows[column].unique().drop_null().to_numpy()
+    return keys

@@ -8,10 +8,10 @@ import sys
 import tempfile
 import threading
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 from spanvet.errors import SpanvetError
+from spanvet.store.files import Address
 
 SECONDS = 30
 MEMORY_MIB = 1024
@@ -28,18 +28,18 @@ class Result:
     is_cut: bool  # there are more rows
 
 
-def select(store: Path, query: str, *, rows: int = ROWS, seconds: float = SECONDS) -> Result:
+def select(store: Address, query: str, *, rows: int = ROWS, seconds: float = SECONDS) -> Result:
     """The first rows, with long texts cut. It sees the last published sessions. Call it only from a POST."""
     with _run(store, query, seconds, rows) as answer:
         return Result(**json.load(answer))
 
 
-def select_csv(store: Path, query: str, *, seconds: float = SECONDS) -> IO[bytes]:
+def select_csv(store: Address, query: str, *, seconds: float = SECONDS) -> IO[bytes]:
     """All rows, whole, in a temporary file that goes when it is closed."""
     return _run(store, query, seconds, None)
 
 
-def _run(store: Path, query: str, seconds: float, rows: int | None) -> IO[bytes]:
+def _run(store: Address, query: str, seconds: float, rows: int | None) -> IO[bytes]:
     order = {"store": str(store), "query": query, "rows": rows, "seconds": seconds}
     order |= {"memory_mib": MEMORY_MIB, "answer_mib": CSV_MIB, "cell_characters": CELL_CHARACTERS}
     if not _AT_ONCE.acquire(blocking=False):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from spanvet.checks import Check
 from spanvet.checks.judges import JudgeModel, judges_in
@@ -14,12 +13,13 @@ from spanvet.models import ChatModel
 from spanvet.playground import calls, rerun, trying
 from spanvet.spending import Bill
 from spanvet.store import Store
+from spanvet.store.files import Address
 from spanvet.web import drafts
 
 
 @dataclass(frozen=True)
 class Order:
-    store: Path
+    store: Address
     yaml: str
     judge: JudgeModel | None
     embeddings: Embeddings | None

@@ -9,7 +9,8 @@ from functools import lru_cache
 import polars as pl
 
 from spanvet.errors import SpanvetError
-from spanvet.web.snapshot import Snapshot, scan
+from spanvet.store.by_session import scan_paths
+from spanvet.web.snapshot import Snapshot
 from spanvet.web.transcript import Text
 
 col = pl.col
@@ -50,7 +51,7 @@ def _search(paths: list[str], terms: tuple[str, ...]) -> dict[str, pl.Series]:
     hits = {
         str(place): pl.any_horizontal(text.str.contains(term) for text in texts) for place, term in enumerate(terms)
     }
-    items = pl.scan_parquet(paths, glob=False, hive_partitioning=False, include_file_paths="path")
+    items = scan_paths(*paths, path_as="path")
     rows = items.select("session_key", "path", "hidden", **hits).filter(pl.any_horizontal(*hits), ~col("hidden"))
     sessions = rows.group_by("session_key").agg(col("path").first(), col(*hits).any()).filter(*hits)
     found = sessions.collect(engine="streaming")
@@ -76,7 +77,7 @@ def excerpts(data: Snapshot, sessions: pl.DataFrame, words: str) -> dict[int, Te
     files: Sequence[int] = sessions["file"].unique().to_list()
     if not (terms := _terms(words)) or not 0 < len(files) <= _MOST_EXCERPT_FILES:
         return {}
-    items = pl.concat(scan(data.item_files[file]) for file in files).filter(~col("hidden"))
+    items = pl.concat(scan_paths(data.item_files[file]) for file in files).filter(~col("hidden"))
     texts = items.filter(col("session_key").is_in(sessions["session_key"].implode())).select(
         "session_key", text=pl.coalesce(pl.when(col(name).str.contains(terms[0])).then(name) for name in _TEXTS)
     )

@@ -12,10 +12,11 @@ from spanvet.checks.scope import attribute
 from spanvet.checks.summary import STATUSES
 from spanvet.errors import SpanvetError
 from spanvet.labels.records import FEEDBACK
+from spanvet.store.by_session import scan_paths
 from spanvet.times import parse_time, to_ns
 from spanvet.web import search
 from spanvet.web.rendering import url
-from spanvet.web.snapshot import SEVERAL, Snapshot, scan
+from spanvet.web.snapshot import SEVERAL, Snapshot
 
 col = pl.col
 _IS_THUMB = col("source") == FEEDBACK
@@ -170,5 +171,5 @@ class Filter:
 
 
 def _values_of(data: Snapshot, key: str) -> pl.DataFrame:
-    sessions = pl.concat(scan(path) for path in data.item_files).filter(col("item") == "session")
+    sessions = pl.concat(scan_paths(path) for path in data.item_files).filter(col("item") == "session")
     return sessions.select("session_key", value=attribute(key)).drop_nulls().collect()

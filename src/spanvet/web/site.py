@@ -17,6 +17,7 @@ import pyarrow as pa
 from spanvet import config as configs
 from spanvet.errors import SpanvetError
 from spanvet.store import Store
+from spanvet.store.files import Address
 from spanvet.web.snapshot import Reader, Snapshot
 
 _REST_SECONDS = 15
@@ -26,7 +27,7 @@ _CHORE_REST_SECONDS = 60  # between those that nobody asked for
 
 
 class Site:
-    def __init__(self, store: Path, config: Path, cases: Path, patience_seconds: float) -> None:
+    def __init__(self, store: Address, config: Path, cases: Path, patience_seconds: float) -> None:
         self.store, self.config_file, self.cases = store, config, cases
         self.config_problem: str | None = None  # while there is one, the last good config is used
         self._patience_seconds = patience_seconds
@@ -36,7 +37,8 @@ class Site:
         self._begun = self._finished = self._needed = 0  # readings
         self._is_wanted, self._is_closed, self._rests_until = True, False, 0.0
         self._changed = threading.Condition()
-        self._spans, self._spans_lock = Store(store).spans, threading.Lock()
+        opened, self._spans_lock = Store(store), threading.Lock()
+        self._spans, self._is_writable = opened.spans, opened.writable
         self._chore: subprocess.Popen[bytes] | None = None
         self._chore_errors, self._chores_rest_until = tempfile.TemporaryFile("a+b"), 0.0  # noqa: SIM115
         self._keeper = threading.Thread(target=self._keep, name="pages", daemon=True)
@@ -129,7 +131,7 @@ class Site:
         """Runs spanvet.web.chores, unless one runs already. Its own process keeps the receiver quick and small."""
         with self._changed:
             is_too_soon = not is_asked and time.monotonic() < self._chores_rest_until
-            if self.is_busy or self._is_closed or is_too_soon or not os.access(self.store, os.W_OK):
+            if self.is_busy or self._is_closed or is_too_soon or not self._is_writable:
                 return
             if not is_asked:
                 self._chores_rest_until = time.monotonic() + _CHORE_REST_SECONDS

@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import polars as pl
@@ -18,6 +17,8 @@ from spanvet.checks.summary import by_unit
 from spanvet.config import Config
 from spanvet.labels import records
 from spanvet.store import Store
+from spanvet.store.by_session import scan_paths
+from spanvet.store.files import Address
 from spanvet.store.table import Table
 
 col = pl.col
@@ -48,8 +49,8 @@ class Snapshot:
     """
 
     config: Config
-    item_files: list[Path]
-    score_files: list[Path]
+    item_files: list[Address]
+    score_files: list[Address]
     sessions: pl.DataFrame
     traces: pl.DataFrame  # each one's `trace_id` and `session_key`
     verdicts: pl.DataFrame
@@ -100,10 +101,6 @@ class Snapshot:
     def left_out(self) -> str | None:
         """The demo counts only while there is no other traffic."""
         return DEMO_SERVICE if set(self.services) - {DEMO_SERVICE} else None
-
-
-def scan(path: Path) -> pl.LazyFrame:
-    return pl.scan_parquet(path, glob=False, hive_partitioning=False)
 
 
 def _sessions_in(items: pl.LazyFrame) -> list[pl.DataFrame]:
@@ -173,17 +170,17 @@ class Reader:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sessions: dict[Path, list[pl.DataFrame]] = {}
-        self._scores: dict[Path, list[pl.DataFrame]] = {}
+        self._sessions: dict[Address, list[pl.DataFrame]] = {}
+        self._scores: dict[Address, list[pl.DataFrame]] = {}
         self._last: tuple[Hashable, int, Snapshot] | None = None
 
     def read(self, config: Config) -> Snapshot:
         now, store = time.time(), self._store
         items = store.items().refresh()
-        if set(items.schema.names) - set(scan(items.empty_file).collect_schema()):
+        if set(items.schema.names) - set(scan_paths(items.empty_file).collect_schema()):
             items = store.items("none").refresh()  # another release derived it, and it is about to be replaced
         scores, spans = store.scores.refresh(), store.spans.refresh()
-        state, labelled = (items.folder, items.version, scores.version, id(config)), store.labels.refresh().version
+        state, labelled = (items.folder.name, items.version, scores.version, id(config)), store.labels.refresh().version
         if self._last is None or self._last[0] != state:
             self._last = state, -1, self._snapshot(items, scores, config)
         snapshot = self._last[2]
@@ -238,6 +235,6 @@ def _labels(store: Store, snapshot: Snapshot) -> pl.DataFrame:
     return found.with_columns(session_key=pl.coalesce("session_key", "named")).drop("named")
 
 
-def _updated(kept: dict[Path, T], table: Table, read: Callable[[pl.LazyFrame], T]) -> dict[Path, T]:
-    paths: Sequence[Path] = [file.path for file in table.files] or [table.empty_file]
-    return {path: kept[path] if path in kept else read(scan(path)) for path in paths}
+def _updated(kept: dict[Address, T], table: Table, read: Callable[[pl.LazyFrame], T]) -> dict[Address, T]:
+    paths: Sequence[Address] = [file.path for file in table.files] or [table.empty_file]
+    return {path: kept[path] if path in kept else read(scan_paths(path)) for path in paths}

@@ -11,7 +11,8 @@ from typing import Any
 import polars as pl
 
 from spanvet.sessions.objects import Session, Step, Trace, sessions_of
-from spanvet.web.snapshot import Snapshot, scan
+from spanvet.store.by_session import scan_paths
+from spanvet.web.snapshot import Snapshot
 from spanvet.web.visit import NotFound
 
 col = pl.col
@@ -125,7 +126,7 @@ def load(data: Snapshot, wanted: str, service: str | None) -> Stored:
         several = f"Several services have a session {wanted!r}. Name one."
         raise NotFound(several if len(found) else f"No session or trace has the id {wanted!r}.{late}")
     row = found.row(0, named=True)
-    items = scan(data.item_files[row["file"]]).filter(col("session_key") == row["session_key"]).collect()
+    items = scan_paths(data.item_files[row["file"]]).filter(col("session_key") == row["session_key"]).collect()
     return Stored(next(sessions_of(items)), row, items)
 
 
@@ -133,7 +134,7 @@ def scores_of(data: Snapshot, stored: Stored, run_id: str | None = None) -> list
     """The session's current scores. With `run_id`, only that run's."""
     is_current = (col("fingerprint") == stored.row["fingerprint"]) & (col("case_id").is_not_null() | data.is_current())
     rows = (
-        pl.scan_parquet(data.score_files, glob=False, hive_partitioning=False)
+        scan_paths(*data.score_files)
         .filter(col("session_key") == stored.row["session_key"], col("status").is_not_null())
         .filter(col("run_id") == run_id if run_id else is_current | col("run_id").is_not_null())
         .select("check_name", "status", "reason", "evidence", "trace_id", "step", "case_id", "score")

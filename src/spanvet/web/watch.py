@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
-from pathlib import Path
 
 import polars as pl
 from pydantic import TypeAdapter, ValidationError
@@ -93,9 +92,9 @@ class Watch:
 
 
 @lru_cache(8)
-def _read(path: Path, stamp: int) -> Report | None:
+def _read(kept: reports.Kept) -> Report | None:
     try:
-        return TypeAdapter(Report).validate_json(path.read_bytes())
+        return TypeAdapter(Report).validate_json(kept.read())
     except ValidationError:  # of another release
         return None
 
@@ -114,9 +113,8 @@ def watch(visit: Visit, day: date | None = None) -> Watch:
     """The report of a day or, by default, the latest, which is renewed if it is out of date."""
     data, site, scope, service = visit.data, visit.site, _scope(visit), visit.query.get("service")
     kept = reports.listed(visit.store, scope)
-    path = kept.get(day) if day else next(iter(kept.values()), None)
-    made = path.stat().st_mtime if path else 0
-    report = _read(path, path.stat().st_mtime_ns) if path else None
+    shown = kept.get(day) if day else next(iter(kept.values()), None)
+    made, report = (shown.made, _read(shown)) if shown else (0, None)
     if report and not scope and data.left_out in report.services:
         report = None
     watched = {metric.name for metric in report.metrics if metric.counts is not None} if report else set()

@@ -21,7 +21,6 @@ from spanvet.models import Chat, Messages, Reply, tokens_in, with_schema
 from spanvet.sessions.objects import find
 from spanvet.spending import Bill, Meter, Usage
 from spanvet.store import Store, by_session
-from spanvet.store.cache import Cache
 
 col = pl.col
 T = TypeVar("T")
@@ -86,7 +85,7 @@ class Panel:
     def _chat(self, model: JudgeModel) -> Chat:
         with self._lock:
             if (key := model.model_dump_json()) not in self._chats:
-                self._chats[key] = Chat(model, self.meter, Cache(self._store.path))
+                self._chats[key] = Chat(model, self.meter, self._store.cache)
             return self._chats[key]
 
 
@@ -121,7 +120,7 @@ _making = threading.Lock()
 def todays_panel(store: Store, cap_usd: float | None) -> Panel:
     with _making:
         day = time.strftime("%Y-%m-%d", time.gmtime())
-        return _daily(store.path.absolute(), cap_usd, day, repr(store.read_state("settings")))
+        return _daily(store.path, cap_usd, day, repr(store.read_state("settings")))
 
 
 @lru_cache(8)

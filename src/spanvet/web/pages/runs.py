@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
@@ -16,6 +15,7 @@ from spanvet.runs.compare import compare
 from spanvet.runs.record import Run, Trial
 from spanvet.runs.results import STATUSES, CaseResult, Comparison, Report, Score, TrialResult
 from spanvet.store import Store
+from spanvet.store.files import Address
 from spanvet.web import differences, transcript
 from spanvet.web.visit import NotFound, Page, Visit
 
@@ -51,7 +51,7 @@ def _read(visit: Visit, runs: list[Run], name: str) -> _Read:
 
 
 @lru_cache(8)
-def _remembered(path: Path, run_id: str, _state: object) -> _Read:
+def _remembered(path: Address, run_id: str, _state: object) -> _Read:
     store = Store(path)
     stored = record.read(store, next(run for run in record.list_runs(store) if run.run_id == run_id))
     report = summary.summarise(stored)

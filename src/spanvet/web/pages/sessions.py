@@ -8,9 +8,10 @@ import polars as pl
 from starlette.datastructures import QueryParams
 from starlette.responses import Response
 
+from spanvet.store.by_session import scan_paths
 from spanvet.web import search
 from spanvet.web.selection import LABELS, Filter, among
-from spanvet.web.snapshot import Snapshot, scan
+from spanvet.web.snapshot import Snapshot
 from spanvet.web.visit import Page, Visit
 
 col = pl.col
@@ -80,7 +81,7 @@ def _reasons(data: Snapshot, shown: pl.DataFrame, wanted: Filter) -> dict[int, s
     name, status = wanted.get("check"), wanted.get("status")
     if status not in ("fail", "error", "unknown"):
         return {}
-    scores = pl.concat(scan(path) for path in data.score_files).filter(
+    scores = pl.concat(scan_paths(path) for path in data.score_files).filter(
         among("fingerprint", shown["fingerprint"]),
         col("status") == status,
         name is None or col("check_name") == name,

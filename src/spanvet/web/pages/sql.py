@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 from starlette.responses import Response, StreamingResponse
 
 from spanvet.errors import SpanvetError
 from spanvet.store import Store
+from spanvet.store.files import Address
 from spanvet.store.sql import VIEWS, open_views, saved_queries
 from spanvet.web import guarded_sql
 from spanvet.web.visit import Page, Visit
@@ -19,7 +19,7 @@ _FIRST_QUERY = "SELECT session_id, start_time, turns, cost_usd\nFROM sessions\nO
 
 
 @cache
-def _schema(path: Path) -> dict[str, list[tuple[str, str]]]:
+def _schema(path: Address) -> dict[str, list[tuple[str, str]]]:
     """Each view's columns and their types."""
     with open_views(Store(path), VIEWS, empty=True) as database:
         return {view: [row[:2] for row in database.execute(f"DESCRIBE {view}").fetchall()] for view in VIEWS}
