@@ -21,10 +21,11 @@ NOUNS: dict[Kind, str] = {
     "ip_address": "an IP address",
 }
 _SPACES = " \u00a0\u202f"
-_GAP = f"[{_SPACES}\u2011\u2013-]"
-# A text that this does not match has no personal data. Polars runs it too, to leave few texts for `find`.
+_DASHES = "\u2011\u2013"
+_GAP = f"[{_SPACES}{_DASHES}-]"
+# A text that this does not match has no personal data. It is for Polars and RE2, to leave few texts for `find`.
 MAYBE = (
-    rf"@[^\s@]{{1,255}}\.|[0-9](?:[{_SPACES}\u2011\u2013()./-]{{0,3}}[0-9]){{6}}"
+    rf"@[^\s@]+\.|[0-9](?:[{_SPACES}{_DASHES}()./-]{{0,3}}[0-9]){{6}}"
     rf"|[A-Za-z]{{2}}[0-9]{{2}}(?:{_GAP}?[A-Za-z0-9]{{4}}){{2}}|[0-9]\.[0-9]{{1,3}}\.[0-9]{{1,3}}\.[0-9]"
     r"|[0-9A-Fa-f]{4}:[0-9A-Fa-f]{0,4}:"
 )
@@ -121,10 +122,12 @@ class Found:
 
 def identity(kind: Kind, text: str) -> str:
     """The same for all spellings of one piece of data. A phone number may come with or without its country's code."""
-    if kind in ("email", "ip_address"):
-        return text.lower()
-    plain = re.sub(r"\W", "", text).lower()
-    return plain[-8:] if kind == "phone" else plain
+    return normal(kind, text)[-8 if kind == "phone" else 0 :]
+
+
+def normal(kind: str, text: str) -> str:
+    """Without differences of letter case and separator. Unlike `identity`, it is never the same for two pieces."""
+    return text.lower() if kind in ("email", "ip_address") else re.sub(r"\W", "", text).lower()
 
 
 def find(text: str, kinds: Collection[Kind] = NOUNS) -> list[Found]:

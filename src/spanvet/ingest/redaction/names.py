@@ -1,0 +1,54 @@
+"""Which keys hide their values.
+
+A rule is meant for the user's data. So one that merely happens to match leaves alone what sessions are rebuilt from.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from fnmatch import translate
+from functools import lru_cache
+
+_SEPARATORS = "[-_ ]"
+_MAX_NAME = 500  # only this much of a name's end is matched
+_COUNT = re.compile(r"(?i)tokens|token.?(count|usage|details)|first.?token")
+# The attributes that say what a span is, rather than what was said in it.
+_STRUCTURE = re.compile(
+    r"(service|telemetry|otel)\.[\w.]+|spanvet\.(?!input|output)[\w.]+|error\.type|exception\.type|event\.name"
+    r"|gen_ai\.(system|(operation|provider|tool|agent|workflow)\.(name|type)|(request|response)\.(model|id|finish_\w+)"
+    r"|tool\.call\.id|request\.choice\.count)"
+    r"|(llm|embedding)\.(model_name|provider|system|finish_reason|request\.type)|(tool|agent|tool_call)\.(name|id)"
+    r"|openinference\.span\.kind|traceloop\.(span\.kind|\w+\.name)|langsmith\.span\.kind|mlflow\.spanType"
+    r"|langfuse\.observation\.(type|level|model\.name)|spring\.ai\.tool\.(definition\.name|call\.id)"
+    r"|ai\.(operationId|model\.\w+|response\.(model|finishReason)|toolCall\.(name|id)|telemetry\.functionId)"
+    r"|(llm|gen_ai)\.\w+\.\d+\.(.+\.)?(role|type|finish_reason|tool_call_id|(tool_calls\.\d+|tool_call|function)\.(id|name))"
+)
+
+
+def _plain(name: str) -> str:
+    return re.sub(_SEPARATORS, "", name.lower())
+
+
+def is_count(name: str) -> bool:
+    """Whether a number of this name counts a model's tokens."""
+    return _COUNT.search(name) is not None
+
+
+class Names:
+    """Letter case, `_` and `-` make no difference. A rule matches a name, or any run of its dotted parts."""
+
+    def __init__(self, rules: Sequence[str]) -> None:
+        self._exact = {_plain(rule) for rule in rules if "." in rule}
+        self._rules = [
+            re.compile(translate(f"*.{_plain(rule)}.*")).match for rule in rules
+        ]  # linear time, whatever the number of stars
+        self.hides = lru_cache(8192)(self._hides)
+        # For RE2: a text in which this finds nothing has no such key.
+        longest = (max(re.split(r"[*.]", _plain(rule)), key=len) for rule in rules)
+        self.maybe = "|".join(f"(?i:{f'{_SEPARATORS}*'.join(map(re.escape, part))})" for part in longest)
+
+    def _hides(self, name: str) -> bool:
+        if _STRUCTURE.fullmatch(name := name[-_MAX_NAME:]):
+            return _plain(name) in self._exact
+        return any(matches(f".{_plain(name)}.") for matches in self._rules)

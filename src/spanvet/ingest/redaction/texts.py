@@ -1,0 +1,216 @@
+"""Redacts a text and the JSON within it, at any depth of JSON in strings.
+
+JSON is scanned, not parsed: all but the private values stays as it was written, and JSON that was cut short, stands
+within prose or is Python's print of a dictionary is read alike.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from spanvet import credentials, personal_data, placeholders
+from spanvet.ingest.redaction.names import is_count
+from spanvet.ingest.redaction.plain import Plain, compiled
+from spanvet.ingest.redaction.rules import Rules
+
+_MAX_DEPTH = 12  # of JSON in strings. What lies deeper is replaced whole
+_MAX_CACHED = 8192  # characters of a text whose result is remembered
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_START = re.compile(rf"""\{{\s*+(?:{_STRING}|'[^'\n]*+')\s*+:|\[\s*+(?=["'\[{{]|-?\d[\d.]*+\s*+[,\]])""")
+_LONE_STRING = re.compile(rf"\s*+{_STRING}\s*+", re.S)
+_TOKEN = re.compile(
+    rf"""[\s,]*+(?:({_STRING}|'(?:[^'\\\n]++|\\.)*+')(\s*+:)?"""
+    r"|(-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+|true|false|True|False|null|None|NaN|-?Infinity)(?=\s*+[,\]}])"
+    r"|([\[{])|([\]}]))",
+    re.S,
+)
+_CUT_STRING = re.compile(r"""([\s,]*+)(["'])((?:(?!\2)[^\\]|\\.)*+)\\?""", re.S)
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# A message or a tool call has members that tie it to others, and whose names a user's record may have too.
+_OF_A_CALL = {
+    "arguments",
+    "args",
+    "parameters",
+    "input_schema",
+    "function",
+    "tool_call_id",
+    "tool_use_id",
+    "toolCallId",
+}
+_CALL_TYPES = {"tool", "tool_call", "tool_use", "tool_call_response", "function", "function_call"}
+_TIES = {"role", "type", "id", "finish_reason", "tool_call_id", "tool_use_id", "call_id", "toolCallId"}
+_ESCAPED = r"\\[u/]|%(?:40|2[0Bb])|bytesValue"
+
+
+@dataclass
+class _Container:
+    name: str  # the key that it stands under
+    label: str  # of the rule that hides all that it holds, if any
+    is_object: bool
+    key: str = ""
+    members: dict[str, str] = field(default_factory=dict)  # each key, with its value if that is a string
+    doubtful: list[tuple[int, str, str]] = field(default_factory=list)  # a piece, its key, and what it is if a tie
+
+    def has_as_tie(self, key: str) -> bool:
+        get = self.members.get
+        if not _OF_A_CALL.isdisjoint(self.members) or {get("type"), get("role")} & _CALL_TYPES:
+            return True
+        is_message = "role" in self.members and ("content" in self.members or "parts" in self.members)
+        return key in _TIES and (is_message or (key == "type" and get("type") in ("text", "reasoning")))
+
+
+class Texts:
+    """Thread-safe."""
+
+    def __init__(self, rules: Rules, key: bytes) -> None:
+        self._plain = plain = Plain(rules, key)
+        has_kinds = any(kind in personal_data.NOUNS for kind in rules.kinds)
+        signs = [
+            *([personal_data.MAYBE] if has_kinds else []),
+            *([credentials.MAYBE] if plain.secrets else []),
+            *([plain.names.maybe] if rules.keys else []),
+            # Within JSON a pattern's anchors, and the line breaks and quotes that it looks for, are not as it expects.
+            *([r'["\\]|[\[{]\s*\''] if rules.patterns else []),
+            _ESCAPED,
+        ]
+        # For RE2: a text that matches none of these is left as it is, unless its key hides it.
+        self.maybe = ["|".join(signs), *(pattern for _, pattern in rules.patterns)]
+        self._maybe = [compiled(pattern).search for pattern in self.maybe]
+        self._cached = lru_cache(4096)(self._redacted)
+
+    def may_hide(self, name: str) -> bool:
+        secrets = self._plain.secrets
+        return self._plain.names.hides(name) or bool(secrets and secrets.named(name, "a1" * 10))
+
+    def text(self, text: str, name: str = "", depth: int = 0) -> str:
+        """A text, whatever its key `name` says of it."""
+        return (self._cached if len(text) <= _MAX_CACHED else self._redacted)(text, name, depth)
+
+    def value(self, text: str, name: str, depth: int = 0, label: str = "") -> str:
+        """A text or a number under the key `name`, within something that `label` hides."""
+        label = label or self._label(name, text)
+        if label and not (is_count(name) and _NUMBER.fullmatch(text)):
+            return self._plain.placeholder(text, label, name)
+        return text if label else self.text(text, name, depth)
+
+    def structure(self, text: str, name: str) -> str:
+        """JSON under the key `name`. It keeps its shape."""
+        return (
+            self._scanned(text, 0, name, 0, self._label(name, text))[0]
+            if self.may_hide(name)
+            else self.text(text, name)
+        )
+
+    def binary(self, encoded: str, name: str, label: str = "") -> str:
+        """Bytes in base64, which may well be text."""
+        try:
+            text = base64.b64decode(encoded, validate=True).decode(errors="surrogateescape")
+        except ValueError:
+            return self.value(encoded, name, 1, label)
+        new = self.value(text, name, 1, label)
+        return encoded if new == text else base64.b64encode(new.encode(errors="replace")).decode()
+
+    def forms_of(self, value: str) -> list[str]:
+        """What a value may become, under any key."""
+        hidden = [self._plain.placeholder(value, label) for label in (placeholders.BY_KEY, "secret")]
+        return [self.text(value), self.text(value, "phone"), *hidden]
+
+    def _label(self, name: str, value: str) -> str:
+        if self._plain.names.hides(name):
+            return placeholders.BY_KEY
+        return "secret" if self._plain.secrets and self._plain.secrets.named(name, value) else ""
+
+    def _redacted(self, text: str, name: str, depth: int) -> str:
+        searched = text.encode(errors="replace")
+        if not any(search(searched) for search in self._maybe):
+            return text
+        if depth > _MAX_DEPTH:
+            return self._plain.placeholder(text, placeholders.BY_KEY)
+        if _LONE_STRING.fullmatch(text):
+            old = _read(literal := text.strip())
+            return text.replace(literal, _written(self.text(old, name, depth + 1), old, literal))
+        pieces, done, place = [], 0, 0
+        while start := _START.search(text, place):
+            scanned, place = self._scanned(text, start.start(), name, depth)
+            # Prose has brackets and quotes too, and is best read in one piece.
+            if scanned[-1] in "]}" or ":" in scanned or place == len(text):
+                pieces += [self._prose(text[done : start.start()], name), scanned]
+                done = place
+        return "".join(pieces) + self._prose(text[done:], name)
+
+    def _prose(self, text: str, name: str) -> str:
+        return text and self._plain.redacted(text, name)
+
+    def _scanned(self, text: str, place: int, name: str, depth: int, label: str = "") -> tuple[str, int]:
+        """The JSON that starts at `place`, redacted, and where it ends or stops being JSON."""
+        pieces: list[str] = []
+        stack = [inner := _Container(name, label, False, name)]
+        while token := _TOKEN.match(text, place):
+            literal, colon, word, opening, closing = token.groups()
+            piece, place = token[0], token.end()
+            if opening:
+                # The members of a JSON schema's `properties` describe values, and hold none.
+                is_schema = opening == "{" and inner.name == "properties"
+                label = inner.label or ("" if is_schema or len(stack) == 1 else self._label(inner.key, ""))
+                inner.members[inner.key] = ""
+                stack.append(inner := _Container(inner.key, label, opening == "{", inner.key))
+            elif closing:
+                for index, key, kept in inner.doubtful:
+                    pieces[index] = kept if inner.has_as_tie(key) else pieces[index]
+                stack.pop()
+                inner = stack[-1]
+            elif colon and inner.is_object:
+                inner.key = _read(literal)
+                piece = piece.replace(literal, _written(self.text(inner.key, "", depth + 1), inner.key, literal), 1)
+            elif word not in ("null", "None"):
+                piece = self._member(piece, literal or word, inner, len(pieces), depth + 1)
+            pieces.append(piece)
+            if len(stack) == 1:
+                break
+        else:
+            if cut := _CUT_STRING.fullmatch(text, place):
+                literal = cut[2] + cut[3] + cut[2]
+                pieces.append(self._member(cut[1] + literal, literal, inner, len(pieces), depth + 1)[:-1])
+                place = len(text)
+        return "".join(pieces), place
+
+    def _member(self, piece: str, literal: str, inner: _Container, index: int, depth: int) -> str:
+        key, old = inner.key, _read(literal)
+        inner.members[key] = old
+        if key == "bytesValue":
+            new = self.binary(old, inner.name, inner.label)
+        elif inner.label and is_count(inner.name) and _NUMBER.fullmatch(old):
+            new = old
+        else:
+            new = self.value(old, key, depth, inner.label)
+        if new == old:
+            return piece
+        if not inner.label and (key in _TIES or key in ("name", "toolName")):
+            inner.doubtful.append(
+                (index, key, piece.replace(literal, _written(self.text(old, key, depth), old, literal)))
+            )
+        return piece.replace(literal, _written(new, old, literal), 1)
+
+
+def _read(literal: str) -> str:
+    """The text of a string, a number or a word."""
+    if literal[0] not in "\"'":
+        return literal
+    inside = literal[1:-1]
+    if "\\" not in inside:
+        return inside
+    try:
+        return str(json.loads(literal, strict=False))
+    except ValueError:  # Python's string, or a broken one. Escapes that are left are still seen through
+        return re.sub(r"""\\([\\'"n])""", lambda escape: "\n" if escape[1] == "n" else escape[1], inside)
+
+
+def _written(new: str, old: str, literal: str) -> str:
+    if new == old:
+        return literal
+    return repr(new) if literal[0] == "'" else json.dumps(new, ensure_ascii=bool(_SURROGATE.search(new)))
