@@ -9,11 +9,14 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import grpc
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.sdk.trace import TracerProvider
 
 import spanvet
+from spanvet.ingest.otlp import TRACES
 from support import START_NS, any_value, request, span
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -77,6 +80,18 @@ def post(port, body, media_type=PROTOBUF, path="/v1/traces", method="POST", head
         return Answer(response.status, response.headers, response.read())
     finally:
         connection.close()
+
+
+def finished(name, attributes=None, **options):
+    made = TracerProvider(**options).get_tracer("tests").start_span(name, attributes=attributes)
+    made.end()
+    return [made]
+
+
+def call(server, body, signal=TRACES, **options):
+    body = body if isinstance(body, bytes) else body.SerializeToString()
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        return signal.response.FromString(channel.unary_unary(f"/{signal.service}/Export")(body, **options))
 
 
 @contextmanager

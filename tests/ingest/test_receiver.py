@@ -24,10 +24,10 @@ from opentelemetry.sdk.logs import LoggerProvider
 from opentelemetry.sdk.logs.export import SimpleLogRecordProcessor
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricExportResult
-from opentelemetry.sdk.trace import SpanLimits, TracerProvider
+from opentelemetry.sdk.trace import SpanLimits
 from opentelemetry.sdk.trace.export import SpanExportResult
 
-from ingest.kit import JSON, PROTOBUF, as_json, column, json_bytes, logs, metrics, named, names, post
+from ingest.kit import JSON, PROTOBUF, as_json, call, column, finished, json_bytes, logs, metrics, named, names, post
 from spanvet.ingest.otlp import LOGS, TRACES
 from spanvet.ingest.server import Server
 from spanvet.store import Store
@@ -67,18 +67,6 @@ def exporters(monkeypatch):
         return [kind(timeout=30) for kind in EXPORTERS[transport]]
 
     return make
-
-
-def finished(name, attributes=None, **options):
-    made = TracerProvider(**options).get_tracer("tests").start_span(name, attributes=attributes)
-    made.end()
-    return [made]
-
-
-def call(server, body, signal=TRACES, **options):
-    body = body if isinstance(body, bytes) else body.SerializeToString()
-    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
-        return signal.response.FromString(channel.unary_unary(f"/{signal.service}/Export")(body, **options))
 
 
 def failure(answer, status):
@@ -360,11 +348,3 @@ def test_a_page_of_another_site_can_neither_post_nor_read(server):
         assert "Access-Control-Allow-Origin" not in preflight.headers
     assert post(port, named("own page"), headers={"Origin": f"http://127.0.0.1:{port}"}).status == 200
     assert names() == ["own page"]
-
-
-def test_beyond_loopback_senders_may_use_any_name_but_pages_may_not(server):
-    server._guard.is_on_loopback = False  # as with --host 0.0.0.0, without opening a port to the network
-    host = {"Host": "spanvet.example.com"}
-    assert post(server.http_port, named("sender"), headers=host).status == 200
-    assert post(server.http_port, named("page"), headers={**host, "Origin": "http://spanvet.example.com"}).status == 403
-    assert names() == ["sender"]

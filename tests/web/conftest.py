@@ -68,7 +68,7 @@ def serve():
             opened = Store(store, create=True)
             pages = Pages(opened.path, config and Path(config), **{"patience_seconds": 60, **options})
             running.enter_context(pages)
-            server = Server(opened, http_port=0, grpc_port=0, pages=pages, allowed_hosts=options.get("hosts", ()))
+            server = Server(opened, http_port=0, grpc_port=0, pages=pages)
             return Served(running.enter_context(server).http_port)
 
         yield start

@@ -1,19 +1,26 @@
+import base64
 import subprocess
 import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from starlette.requests import Request
 
 import spanvet
+from spanvet.ingest.access import SEND, Tokens
 from spanvet.web import guard
 from support import load, request, turn
+
+TOKEN = "made-up-token-for-reading"
 
 
 @pytest.fixture
 def served(serve):
     load(turn("one", "My private words"))
     spanvet.connect()
-    return serve(hosts=["evals.example.com"])
+    return serve()
 
 
 @pytest.mark.parametrize(
@@ -28,7 +35,7 @@ def served(serve):
 )
 def test_only_peers_on_loopback_get_pages(peer, is_refused):
     scope = {"type": "http", "method": "GET", "client": (peer, 1), "headers": [(b"host", b"localhost:4318")]}
-    assert (guard.refusal(Request(scope), []) is not None) == is_refused
+    assert (guard.refusal(Request(scope), has_token=False) is not None) == is_refused
 
 
 def test_other_names_proxies_and_sites_read_nothing(served):
@@ -39,9 +46,6 @@ def test_other_names_proxies_and_sites_read_nothing(served):
         ({"Host": "printer.local"}, 403),
         ({"X-Forwarded-For": "192.0.2.7"}, 403),
         ({"X-Forwarded-Host": "ingest.example.com"}, 403),
-        ({"Host": "printer.local", "X-Forwarded-Host": "evals.example.com"}, 403),
-        ({"X-Forwarded-Host": "evals.example.com"}, 200),
-        ({"Host": "evals.example.com", "X-Forwarded-For": "192.0.2.7"}, 200),
         ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"}, 403),
         ({"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "script"}, 403),
         ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
@@ -64,6 +68,64 @@ def test_a_page_on_another_port_can_neither_read_nor_run_sql(served, serve, page
     with page.expect_response("**/sql") as answer:
         page.get_by_role("button").click()
     assert answer.value.status == 403
+
+
+@pytest.fixture
+def locked(served, serve):
+    return serve(tokens=Tokens((TOKEN,)))
+
+
+def test_with_a_token_everyone_needs_it_and_it_works_through_any_proxy(locked):
+    proxied = {"Host": "evals.example.com", "X-Forwarded-For": "192.0.2.7"}
+    basic = base64.b64encode(f"ann:{TOKEN}".encode()).decode()
+    for headers, status in [
+        ({}, 401),
+        (proxied, 401),
+        ({"Authorization": f"Bearer {TOKEN}x"}, 401),
+        ({"Cookie": f"spanvet-session=99999999999.{'0' * 64}"}, 401),
+        ({"Authorization": f"Bearer {TOKEN}", **proxied}, 200),
+        ({"Authorization": f"Basic {basic}"}, 200),
+        ({"Authorization": f"Basic {basic}", "Sec-Fetch-Site": "cross-site"}, 403),
+    ]:
+        answer = locked.get("/sessions", headers)
+        assert (answer.status, "My private words" in answer.text) == (status, status == 200), headers
+    assert [locked.get(path).status for path in ("/static/app.css", "/static/x", "/nowhere")] == [200, 401, 401]
+    assert locked.post("/sql", q="FROM traces").status == 401
+
+
+def test_a_cookie_holds_no_token_and_ends_with_time_or_with_its_token(locked, serve, monkeypatch):
+    answer = locked.post("/sign-in", token=TOKEN)
+    cookie = {"Cookie": answer.headers["Set-Cookie"].partition(";")[0]}
+    assert TOKEN not in str(answer.headers) and "HttpOnly" in answer.headers["Set-Cookie"]
+    assert serve(tokens=Tokens((f"{TOKEN}-new", TOKEN))).get("/static/x", cookie).status == 404
+    assert serve(tokens=Tokens((f"{TOKEN}-new",))).get("/static/x", cookie).status == 401
+    assert locked.post("/sql", {**cookie, "Origin": "http://other.example"}, q="FROM traces").status == 403
+    later = time.time() + 15 * 86400
+    monkeypatch.setattr("spanvet.web.signing_in.time", SimpleNamespace(time=lambda: later))
+    assert locked.get("/static/x", cookie).status == 401
+
+
+def test_signing_in_leads_to_no_other_site(locked):
+    for wanted in ("//other.example", "/\\other.example", "https://other.example", "/\t/other.example"):
+        assert locked.post("/sign-in", token=TOKEN, next=wanted).headers["Location"] == "/"
+
+
+def test_a_person_signs_in_gets_the_page_asked_for_and_signs_out(locked, page):
+    page.goto(f"{locked.url}/session?id=one")
+    for token, words in [("wrong", "not the read token"), (TOKEN, "My private words")]:
+        page.locator("#token").fill(token)
+        page.get_by_role("button", name="Sign in").click()
+        page.get_by_text(words).first.wait_for()
+    page.get_by_role("button", name="Sign out").click()
+    page.locator("#token").wait_for()
+
+
+def test_sql_reads_no_token(served, monkeypatch):
+    monkeypatch.setenv(SEND, TOKEN)
+    Path("token.csv").write_text(TOKEN)
+    for query in [f"SELECT getenv('{SEND}')", "FROM read_blob('/proc/self/environ')", "FROM 'token.csv'"]:
+        answer = served.post("/sql", q=query)
+        assert (answer.status, TOKEN in answer.text) == (400, False), query
 
 
 def test_errors_are_pages_with_the_policy_too(served):

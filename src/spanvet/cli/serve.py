@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from pathlib import Path
@@ -11,6 +12,7 @@ import click
 from spanvet.cli.common import config_option, store_option
 
 _PORT = click.IntRange(0, 65535)
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 def stop_on_signal() -> threading.Event:
@@ -29,15 +31,10 @@ def stop_on_signal() -> threading.Event:
     "allowed_hosts",
     metavar="NAME",
     multiple=True,
-    help="A public name under which requests may arrive, as through a proxy. Repeatable.",
+    help="A public name under which senders without a token may arrive, as through a proxy. Repeatable.",
 )
-@click.option(
-    "--pages-host",
-    "pages_hosts",
-    metavar="NAME",
-    multiple=True,
-    help="The name of a proxy on this machine that asks for a login, and may show the pages. Repeatable.",
-)
+@click.option("--tls-cert", type=_FILE, help="A PEM certificate, with its chain, for both ports.")
+@click.option("--tls-key", type=_FILE, help="Its PEM key.")
 @click.option(
     "--max-request-mib",
     type=click.IntRange(1, 1024),
@@ -52,7 +49,8 @@ def command(
     http_port: int,
     grpc_port: int,
     allowed_hosts: tuple[str, ...],
-    pages_hosts: tuple[str, ...],
+    tls_cert: Path | None,
+    tls_key: Path | None,
     max_request_mib: int,
     store: str | None,
     config: str | None,
@@ -61,20 +59,28 @@ def command(
 
     With a config, it also scores sessions as they finish, and sends the alerts and reports that it lists.
 
+    Beyond loopback, senders need the token in SPANVET_SEND_TOKEN. The pages are for this machine only, unless
+    SPANVET_READ_TOKEN holds another token, with which people then sign in.
+
     \b
     Example:
       spanvet serve --store traces/
     """
     from spanvet.api import open_store
+    from spanvet.ingest.access import READ, Access, Tls
     from spanvet.ingest.server import Server
     from spanvet.labels import feedback
     from spanvet.web import Pages
     from spanvet.worker import Supervisor
 
+    if bool(tls_cert) != bool(tls_key):
+        raise click.UsageError("Give both --tls-cert and --tls-key.")
+    access = Access.from_environment(Tls(tls_cert, tls_key) if tls_cert and tls_key else None)
+    os.environ.pop(READ, None)  # the checks and agents that the worker starts have no use for it
     stopped = stop_on_signal()
     opened = open_store(store, config, create=True)
     supervisor = Supervisor(opened, Path(config or "spanvet.yaml"))
-    pages, names = Pages(opened.path, Path(config) if config else None, hosts=pages_hosts), allowed_hosts + pages_hosts
+    pages = Pages(opened.path, Path(config) if config else None, tokens=access.read)
     with (
         pages,
         Server(
@@ -82,18 +88,20 @@ def command(
             host,
             http_port,
             grpc_port,
-            allowed_hosts=names,
+            access=access,
+            allowed_hosts=allowed_hosts,
             pages=pages,
             routes=[feedback.route(opened.path)],
             max_request_bytes=max_request_mib << 20,
         ) as server,
     ):
-        address = f"[{host}]" if ":" in host else host
-        click.echo(
-            f"Receiving OTLP at http://{address}:{server.http_port} and, over gRPC, at {address}:{server.grpc_port}",
-            err=True,
-        )
+        scheme, address = "https" if access.tls else "http", f"[{host}]" if ":" in host else host
+        http, grpc = f"{scheme}://{address}:{server.http_port}", f"{address}:{server.grpc_port}"
+        click.echo(f"Receiving OTLP at {http} and, over gRPC, at {grpc}", err=True)
         click.echo(f"Storing in {opened.path}", err=True)
         local = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, address)
-        click.echo(f"The pages are at http://{local}:{server.http_port}/, for this machine only", err=True)
+        readers = "for those who have the read token" if access.read else "for this machine only"
+        click.echo(f"The pages are at {scheme}://{local}:{server.http_port}/, {readers}", err=True)
+        if not server.is_on_loopback and not access.tls:
+            click.echo("Tokens and spans cross the network unencrypted; --tls-cert and --tls-key end that", err=True)
         supervisor.run(server.receiver, stopped)

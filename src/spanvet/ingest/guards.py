@@ -6,48 +6,52 @@ import asyncio
 import contextlib
 import re
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from spanvet.ingest.http import failure
+from spanvet.ingest.access import Access
+from spanvet.ingest.http import refusal
+from spanvet.ingest.otlp import OtherSite, Refused, Unauthorized
+from spanvet.ingest.receiver import Receiver
 
 _LINGER_SECONDS = 30
 # Addresses, names without a dot, and the domains that public DNS never answers for. Docker and Podman use `.internal`.
 _LOCAL = re.compile(r"\[.*\]|[\d.]+|[^.]*|.*\.(localhost|internal|local|localdomain|home\.arpa)")
 
 
-class NoOtherSites:
-    """Keeps out pages of other sites that a browser on this machine has open.
+class Gate:
+    """Lets senders in: by their token or, if there is none, for being on this machine and no page of another site.
 
     Such a page can reach a local port by making its own name resolve to 127.0.0.1. It cannot hide that name: it is
     the request's Host, and the Origin of whatever the page posts.
     """
 
-    def __init__(self, app: ASGIApp, allowed_hosts: Collection[str], note_refusal: Callable[[str], None]) -> None:
-        self._app, self._note_refusal = app, note_refusal
+    def __init__(self, app: ASGIApp, receiver: Receiver, access: Access, allowed_hosts: Collection[str]) -> None:
+        self._app, self._receiver, self._access = app, receiver, access
         self._allowed = {host_name(host) for host in (socket.gethostname(), *allowed_hosts)}
-        self.is_on_loopback = True  # on another address, senders use names that cannot be known here
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        host, origin = headers.get("host", ""), headers.get("origin")
-        is_known = host_name(host) in self._allowed or _LOCAL.fullmatch(host_name(host))
-        is_change = origin is not None and scope["method"] not in ("GET", "HEAD")
-        if not is_known and (self.is_on_loopback or is_change):
-            reason = f"{host_name(host)[:100]!r} is not a name of this machine; if it is, serve with --allow-host"
-        elif is_change and str(origin).partition("://")[2].lower() != host.lower() and not self._is_allowed(origin):
-            reason = "it comes from a web page of another site"
-        else:
-            return await self._app(scope, receive, send)
-        self._note_refusal(f"request refused: {reason}")
-        return await failure(Request(scope), 403, reason)(scope, receive, send)
+        request = Request(scope)
+        error = self._lacks_token(request) if self._access.send else self._is_of_other_site(request)
+        await (refusal(self._receiver, request, error) if error else self._app)(scope, receive, send)
 
-    def _is_allowed(self, origin: str | None) -> bool:
-        """A proxy may replace the Host of the pages that it serves."""
-        return host_name(origin or "") in self._allowed
+    def _lacks_token(self, request: Request) -> Refused | None:
+        path, headers = request.scope["path"], request.headers
+        is_let_in = path == "/healthz" or (path == "/metrics" and self._access.read.admit(headers))
+        return None if is_let_in or self._access.send.admit(headers) else Unauthorized()
+
+    def _is_of_other_site(self, request: Request) -> Refused | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if (name := host_name(host)) not in self._allowed and not _LOCAL.fullmatch(name):
+            return OtherSite(
+                f"its Host is not a name of this machine; if it is, serve with --allow-host ({name[:100]})"
+            )
+        if origin is None or request.method in ("GET", "HEAD") or origin.partition("://")[2].lower() == host.lower():
+            return None
+        return OtherSite("it comes from a web page of another site")
 
 
 def host_name(address: str) -> str:

@@ -14,15 +14,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from spanvet.errors import SpanvetError
-from spanvet.ingest.otlp import ENCODINGS, SIGNALS, Signal, TooLarge, Undecodable
-from spanvet.ingest.receiver import RETRY_AFTER_SECONDS, Receiver, Unavailable, metrics_response, status_of
+from spanvet.ingest.otlp import (
+    ENCODINGS,
+    SIGNALS,
+    Incomplete,
+    Refused,
+    Signal,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    Unsupported,
+)
+from spanvet.ingest.receiver import RETRY_AFTER_SECONDS, Receiver, metrics_response, status_of
 
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"
 _UPLOAD_SECONDS = 60  # a stalled upload must give back the memory reserved for it
-# Senders retry 429, 502, 503 and 504, and older Python exporters any 5xx but not 429. So overload is 503 and
-# bad data is 4xx. See https://opentelemetry.io/docs/specs/otlp/#failures-1
-_STATUS = {Undecodable: 400, TooLarge: 413, Unavailable: 503}
 # Langfuse's and LangSmith's clients put these before the standard path.
 _PREFIXES = ("", "/api/public/otel", "/otel")
 
@@ -41,35 +47,37 @@ def routes(receiver: Receiver) -> list[Route]:
 
 
 async def not_found(request: Request, _: Exception) -> Response:
-    return failure(request, 404, "nothing is served at this path; send spans to /v1/traces and logs to /v1/logs")
+    return _failure(request, 404, "nothing is served at this path; send spans to /v1/traces and logs to /v1/logs")
 
 
 async def wrong_method(request: Request, error: Any) -> Response:
-    return failure(request, 405, f"this path takes only {error.headers['Allow']}", error.headers)
+    return _failure(request, 405, f"this path takes only {error.headers['Allow']}", error.headers)
+
+
+def refusal(receiver: Receiver, request: Request, error: Refused) -> Response:
+    """Counts a request that is refused, and answers it."""
+    receiver.note_refusal(error)
+    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if isinstance(error, Unavailable) else {}
+    headers |= {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthorized) else {}
+    return _reply(request, status_of(error), error.http_status, headers)
 
 
 async def _export(receiver: Receiver, signal: Signal, request: Request) -> Response:
     encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
-    if _media_type(request) not in (_PROTOBUF, "application/protobuf", _JSON):
-        return _unsupported(request, receiver, f"the Content-Type must be {_PROTOBUF} or {_JSON}")
-    if encoding not in ENCODINGS:
-        return _unsupported(request, receiver, f"the Content-Encoding must be one of {', '.join(ENCODINGS)}")
     try:
+        if _media_type(request) not in (_PROTOBUF, "application/protobuf", _JSON):
+            raise Unsupported(f"the Content-Type must be {_PROTOBUF} or {_JSON}")
+        if encoding not in ENCODINGS:
+            raise Unsupported(f"the Content-Encoding must be one of {', '.join(ENCODINGS)}")
         with ExitStack() as reserved:
             body = await _body(request, receiver, reserved)
             is_json = _media_type(request) == _JSON
             reply = await run_in_threadpool(receiver.accept, signal, body, is_json=is_json, encoding=encoding)
-    except SpanvetError as error:
-        retry = {"Retry-After": str(RETRY_AFTER_SECONDS)} if isinstance(error, Unavailable) else {}
-        return _reply(request, status_of(error), _STATUS[type(error)], retry)
+    except Refused as error:
+        return refusal(receiver, request, error)
     except (ClientDisconnect, TimeoutError):
-        return failure(request, 408, "the request did not arrive whole")
+        return refusal(receiver, request, Incomplete())
     return _reply(request, reply)
-
-
-def _unsupported(request: Request, receiver: Receiver, reason: str) -> Response:
-    receiver.note_refusal(f"request refused: {reason}")
-    return failure(request, 415, reason)
 
 
 async def _body(request: Request, receiver: Receiver, reserved: ExitStack) -> bytes:
@@ -86,9 +94,7 @@ async def _body(request: Request, receiver: Receiver, reserved: ExitStack) -> by
 
 def _check_size(receiver: Receiver, size: int) -> None:
     if size > receiver.max_request_bytes:
-        error = TooLarge(f"the request is larger than {receiver.max_request_bytes >> 20} MiB; send smaller batches")
-        receiver.note_refusal(f"request refused: {error}")
-        raise error
+        raise TooLarge(f"the request is larger than {receiver.max_request_bytes >> 20} MiB; send smaller batches")
 
 
 async def _metrics(request: Request) -> Response:
@@ -105,5 +111,5 @@ def _reply(request: Request, message: Any, status: int = 200, headers: dict[str,
     return Response(message.SerializeToString(), status, headers, _PROTOBUF)
 
 
-def failure(request: Request, status: int, message: str, headers: dict[str, str] | None = None) -> Response:
+def _failure(request: Request, status: int, message: str, headers: dict[str, str] | None = None) -> Response:
     return _reply(request, Status(message=message), status, headers)

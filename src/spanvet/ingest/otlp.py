@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
@@ -20,12 +20,62 @@ MAX_REPEATED_BYTES = 512 << 20  # of a request's resources and scopes, once each
 ENCODINGS = {"identity": None, "gzip": "gzip", "x-gzip": "gzip", "deflate": "gzip", "zstd": "zstd"}
 
 
-class Undecodable(SpanvetError):
-    """The request can never be accepted."""
+class Refused(SpanvetError):
+    """A request is not taken. Whatever the message quotes from it comes last, in brackets, which `gist` cuts off.
+
+    Senders retry 429, 502, 503 and 504, and older Python exporters any 5xx but not 429. Python's retry
+    RESOURCE_EXHAUSTED and others drop it. So what may pass is 503 or UNAVAILABLE, and nothing else is.
+    See https://opentelemetry.io/docs/specs/otlp/#failures-1
+    """
+
+    label: ClassVar[str]  # in the metrics
+    http_status: ClassVar[int]
+    grpc_code: ClassVar[str] = "INVALID_ARGUMENT"
 
 
-class TooLarge(SpanvetError):
-    """The request is past a limit of size."""
+class Undecodable(Refused):
+    label, http_status = "undecodable", 400
+
+
+class Unauthorized(Refused):
+    label, http_status, grpc_code = "unauthorized", 401, "UNAUTHENTICATED"
+
+    def __init__(self) -> None:
+        super().__init__("it lacks the receiver's SPANVET_SEND_TOKEN; send the header `Authorization: Bearer TOKEN`")
+
+
+class OtherSite(Refused):
+    label, http_status = "other_site", 403
+
+
+class Incomplete(Refused):
+    label, http_status, grpc_code = "incomplete", 408, "CANCELLED"
+
+    def __init__(self) -> None:
+        super().__init__("the request did not arrive whole")
+
+
+class TooLarge(Refused):
+    label, http_status, grpc_code = "too_large", 413, "RESOURCE_EXHAUSTED"
+
+
+class Unsupported(Refused):
+    label, http_status = "unsupported", 415
+
+
+class Unavailable(Refused):
+    """The request is fine but cannot be taken now."""
+
+    label, http_status, grpc_code = "overloaded", 503, "UNAVAILABLE"
+
+
+class Unwritable(Unavailable):
+    label = "unwritable"
+
+
+def gist(reason: str) -> str:
+    """A refusal's reason without anything that was sent. Only its sender may see that, since it is not redacted."""
+    return reason.partition(" (")[0]
 
 
 @dataclass

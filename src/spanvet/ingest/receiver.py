@@ -15,7 +15,7 @@ from google.rpc.error_details_pb2 import BadRequest
 from google.rpc.status_pb2 import Status
 
 from spanvet.errors import SpanvetError
-from spanvet.ingest.otlp import MAX_REQUEST_BYTES, TRACES, Signal, Undecodable
+from spanvet.ingest.otlp import MAX_REQUEST_BYTES, TRACES, Refused, Signal, Unavailable, Undecodable, Unwritable, gist
 from spanvet.store import Store
 
 RETRY_AFTER_SECONDS = 1  # exporters give up on a batch when told to wait past their deadline
@@ -23,10 +23,6 @@ MAX_BACKLOG_BYTES = 256 << 20  # in the journal, compressed
 _DRAIN_BYTES = 32 << 20
 _DRAIN_SECONDS = 1.0
 _log = logging.getLogger(__name__)
-
-
-class Unavailable(SpanvetError):
-    """The request is fine but cannot be taken now. It is the only failure that a sender should retry."""
 
 
 def status_of(error: SpanvetError) -> Any:
@@ -83,17 +79,13 @@ class Receiver:
         from spanvet.ingest.otlp_json import decode_json, parse
 
         with self._decoding:
-            try:
-                body = inflate(body, encoding, self.max_request_bytes)
-                decoded = decode_json(signal, parse(body or b"{}")) if is_json else decode(signal, body)
-            except SpanvetError as error:
-                self.note_refusal(f"request refused: {error}")
-                raise
+            body = inflate(body, encoding, self.max_request_bytes)
+            decoded = decode_json(signal, parse(body or b"{}")) if is_json else decode(signal, body)
             if decoded.rows.num_rows:
                 try:
                     size = self._store.journal.append(signal.table, decoded.rows)
                 except OSError as error:
-                    raise Unavailable(f"the receiver cannot write to its store: {error.strerror}") from error
+                    raise Unwritable(f"the receiver cannot write to its store: {error.strerror}") from error
                 with self._state:
                     self._backlog += size
                     self.last_accepted = time.monotonic()
@@ -106,10 +98,14 @@ class Receiver:
             setattr(response.partial_success, f"rejected_{signal.nesting[2]}", refused.total())
             response.partial_success.error_message = decoded.refusals.explain()
             for reason, count in refused.items():
-                self.note_refusal(f"{signal.noun} refused: {reason}", count)
+                self._count(f"{signal.noun} refused: {gist(reason)}", count)
         return response
 
-    def note_refusal(self, reason: str, count: int = 1) -> None:
+    def note_refusal(self, error: Refused) -> None:
+        if not isinstance(error, Unavailable):
+            self._count(f"request refused: {gist(str(error))}", 1)
+
+    def _count(self, reason: str, count: int) -> None:
         """Exporters do not show refusals, so the store keeps count of them for `spanvet doctor`."""
         with self._state:
             self._refused[reason] += count

@@ -17,7 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spanvet.errors import SpanvetError
 from spanvet.ingest import grpc, http
-from spanvet.ingest.guards import Lingering, NoOtherSites
+from spanvet.ingest.access import SEND, Access, how_to_make
+from spanvet.ingest.guards import Gate, Lingering
 from spanvet.ingest.otlp import MAX_REQUEST_BYTES
 from spanvet.ingest.receiver import MAX_BACKLOG_BYTES, Receiver
 from spanvet.store import Store
@@ -25,9 +26,12 @@ from spanvet.store import Store
 _STOP_SECONDS = 10
 
 
-def _with_pages(otlp: Starlette, pages: ASGIApp) -> ASGIApp:
+class NeedsToken(SpanvetError):
+    """Other machines could send, and nothing would tell who they are."""
+
+
+def _with_pages(otlp: ASGIApp, taken: Collection[str], pages: ASGIApp) -> ASGIApp:
     """A sender that has the path wrong still gets the receiver's answer, since it posts no form."""
-    taken = {getattr(route, "path", None) for route in otlp.routes}
 
     async def either(scope: Scope, receive: Receive, send: Send) -> None:
         is_form = Headers(scope=scope).get("content-type", "").startswith("application/x-www-form-urlencoded")
@@ -50,6 +54,7 @@ class Server:
         http_port: int = 4318,
         grpc_port: int = 4317,
         *,
+        access: Access | None = None,
         allowed_hosts: Collection[str] = (),
         pages: ASGIApp | None = None,
         routes: Collection[Route] = (),
@@ -58,13 +63,14 @@ class Server:
     ) -> None:
         self.host, self.http_port, self.grpc_port = host, http_port, grpc_port
         self.receiver = Receiver(store, max_request_bytes, max_backlog_bytes)
-        app = Starlette(
-            routes=[*http.routes(self.receiver), *routes],
-            exception_handlers={404: http.not_found, 405: http.wrong_method},
-        )
-        self._guard = NoOtherSites(_with_pages(app, pages) if pages else app, allowed_hosts, self.receiver.note_refusal)
+        self._access = access = access or Access()
+        routes = [*http.routes(self.receiver), *routes]
+        app = Starlette(routes=routes, exception_handlers={404: http.not_found, 405: http.wrong_method})
+        gate = Gate(app, self.receiver, access, allowed_hosts)
         config = uvicorn.Config(
-            Lingering(self._guard),
+            Lingering(_with_pages(gate, {route.path for route in routes}, pages) if pages else gate),
+            ssl_certfile=access.tls.certificate if access.tls else None,
+            ssl_keyfile=access.tls.key if access.tls else None,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -87,9 +93,13 @@ class Server:
             ) from error
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address, self.http_port = listener.getsockname()[:2]
-        self._guard.is_on_loopback = ipaddress.ip_address(address).is_loopback
+        self.is_on_loopback = ipaddress.ip_address(address).is_loopback
         try:
-            self._grpc, self.grpc_port = grpc.start(self.receiver, self.host, self.grpc_port)
+            if not self.is_on_loopback and not self._access.send:
+                raise NeedsToken(
+                    f"Other machines can reach {self.host or address}, so senders need a token. {how_to_make(SEND)}"
+                )
+            self._grpc, self.grpc_port = grpc.start(self.receiver, self._access, address, self.grpc_port)
         except SpanvetError:
             listener.close()
             raise

@@ -18,7 +18,8 @@ from filelock import Timeout
 
 from spanvet import marks
 from spanvet.errors import SpanvetError
-from spanvet.ingest.server import Server
+from spanvet.ingest.access import SEND, Access, Tokens
+from spanvet.ingest.server import NeedsToken, Server
 from spanvet.models import Chat, ChatModel
 from spanvet.runs import arrival, attempts, record, verdicts
 from spanvet.runs.agent import Agent
@@ -78,7 +79,7 @@ def execute(store: Store, order: Order, progress: Progress | None = None) -> Rec
         record.save_run(store, run)
     finally:
         lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
+        store.folder.delete(f"run-{run.run_id}.lock")
     return record.read(store, run)
 
 
@@ -160,18 +161,20 @@ def _receiver(store: Store, target: Target) -> Iterator[tuple[str, str]]:
     host, _, port = (listen or "4318").rpartition(":")
     host = "127.0.0.1" if target.is_local else host.strip("[]") or "127.0.0.1"
     ports = (0, 0) if target.is_local else (int(port), 0 if listen else 4317)
+    access = Access() if target.is_local else Access(Tokens.from_environment(SEND))
     with ExitStack() as listening:
         try:
-            server = listening.enter_context(Server(Store(store.path), host, *ports))
+            server = listening.enter_context(Server(Store(store.path), host, *ports, access=access))
         except SpanvetError as error:
             # The usual cause is `spanvet serve`, which may be writing to this very store.
             advice = f"{str(error).partition(' Choose')[0]} If `spanvet serve` is there, give the run its --store"
-            if target.is_local:
+            if target.is_local or isinstance(error, NeedsToken):
                 raise
             address = ""
         else:
             address = f"http://{host}:{server.http_port}"
-            advice = f"The agent must export to {address}, and pass on `traceparent` or the session id"
+            token = f" with the token in {SEND}" if access.send else ""
+            advice = f"The agent must export to {address}{token}, and pass on `traceparent` or the session id"
         traced = "Trace the agent: put @spanvet.agent on it, or export with OpenTelemetry before it exits"
         yield address, traced if target.is_local else advice
 

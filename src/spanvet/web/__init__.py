@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from spanvet.web import guard
+from spanvet.ingest.access import Tokens
+from spanvet.store.files import Address
+from spanvet.web import guard, signing_in
 
 if TYPE_CHECKING:
     from spanvet.web.site import Site
@@ -23,27 +24,30 @@ CASES_FILE = "recorded-cases.yaml"
 class Pages:
     """Use it in a `with` block, whose end stops its background work.
 
-    `cases` is the dataset that sessions are added to. `hosts` are the names of a proxy that does the logging in.
+    `cases` is the dataset that sessions are added to. With `tokens`, a visitor must show one of them.
     A page waits for at most `patience_seconds` for new data to be read, and then shows what was read last.
     """
 
     def __init__(
         self,
-        store: Path,
+        store: Address,
         config: Path | None = None,
         *,
         cases: Path | None = None,
-        hosts: Collection[str] = (),
+        tokens: Tokens | None = None,
         patience_seconds: float = 0.04,
     ) -> None:
         config = (config or Path("spanvet.yaml")).absolute()
         self._settings = store, config, cases or config.with_name(CASES_FILE), patience_seconds
-        self._hosts, self._lock = hosts, threading.Lock()
+        self._tokens, self._lock = tokens, threading.Lock()
         self._loaded: tuple[Site, ASGIApp] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if reason := guard.refusal(Request(scope), self._hosts):
+        request = Request(scope, receive)
+        if reason := guard.refusal(request, has_token=bool(self._tokens)):
             app: ASGIApp = PlainTextResponse(reason, 403)
+        elif self._tokens and (answer := await signing_in.answer(request, self._tokens)):
+            app = answer
         else:
             _, app = self._loaded or await to_thread.run_sync(self._load)
         await app(scope, receive, guard.with_headers(send))

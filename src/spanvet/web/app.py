@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from spanvet.errors import SpanvetError
+from spanvet.web.guard import read_form
 from spanvet.web.rendering import assets
 from spanvet.web.site import Site
 from spanvet.web.visit import NotFound, Page, Visit
@@ -76,17 +77,12 @@ def application(site: Site) -> Starlette:
 
 
 async def _form(request: Request) -> QueryParams:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_FORM_BYTES:
-            raise HTTPException(413, f"The form is larger than {MAX_FORM_BYTES >> 20} MiB.")
-    return QueryParams(body.decode(errors="replace"))
+    if (form := await read_form(request, MAX_FORM_BYTES)) is None:
+        raise HTTPException(413, f"The form is larger than {MAX_FORM_BYTES >> 20} MiB.")
+    return form
 
 
 async def _asset(request: Request) -> Response:
     if (asset := assets().get(request.path_params["name"])) is None:
         raise HTTPException(404)
-    return Response(
-        asset.content, media_type=asset.media_type, headers={"Cache-Control": "max-age=31536000, immutable"}
-    )
+    return asset.response()

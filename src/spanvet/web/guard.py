@@ -1,15 +1,15 @@
-"""Who may see the pages. They hold transcripts and have no login, so: this machine's user, and no other site."""
+"""Who may see the pages. They hold transcripts, so: no other site, and without a token no other machine."""
 
 from __future__ import annotations
 
 import ipaddress
 import socket
-from collections.abc import Collection
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import MutableHeaders, QueryParams
 from starlette.requests import Request
 from starlette.types import Message, Send
 
+from spanvet.ingest.access import READ
 from spanvet.ingest.guards import host_name
 
 _HEADERS = {
@@ -32,27 +32,41 @@ def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     return getattr(address, "ipv4_mapped", None) or address
 
 
-def refusal(request: Request, proxy_names: Collection[str]) -> str | None:
-    """Why a request gets no page, if it doesn't."""
-    headers, peer = request.headers, _address(request.client.host) if request.client else None
-    if not (peer and peer.is_loopback):
-        return "The pages have no login, so only this machine gets them. Reach them through `ssh -L`."
-    host, proxies = headers.get("host", ""), {host_name(name) for name in proxy_names}
-    name = host_name(host)
+def refusal(request: Request, *, has_token: bool) -> str | None:
+    """Why a request gets no page, not even the one for signing in."""
+    if not has_token and not _is_local(request):
+        return f"The pages are for this machine only, unless `spanvet serve` is given a token in {READ}."
+    return None if _is_own(request) else "This request comes from a page of another site."
+
+
+def _is_local(request: Request) -> bool:
+    peer = _address(request.client.host) if request.client else None
+    name = host_name(request.headers.get("host", ""))
     # Any name that another party resolves could be pointed at this machine.
     is_ours = name in ("localhost", socket.gethostname().lower()) or name.endswith(".localhost") or _address(name)
-    is_proxied = not is_ours or any(header in headers for header in _OF_PROXIES)
-    public_name = host_name(headers.get("x-forwarded-host", host)) if is_ours else name
-    if is_proxied and public_name not in proxies:
-        return "The pages have no login. If a proxy in front of them has one, serve with --pages-host and its name."
+    return bool(peer and peer.is_loopback and is_ours) and not any(header in request.headers for header in _OF_PROXIES)
+
+
+def _is_own(request: Request) -> bool:
+    headers = request.headers
     site = headers.get("sec-fetch-site")
     if request.method in ("GET", "HEAD"):
-        is_own = site in (None, "same-origin", "none") or headers.get("sec-fetch-dest") == "document"
-    elif site:
-        is_own = site == "same-origin"
-    else:  # a program, or a browser on a plain-HTTP name
-        is_own = headers.get("origin", f"://{host}").partition("://")[2].lower() == host.lower()
-    return None if is_own else "This request comes from a page of another site."
+        return site in (None, "same-origin", "none") or headers.get("sec-fetch-dest") == "document"
+    if site:
+        return site == "same-origin"
+    # A program, or a browser on a plain-HTTP name.
+    hosts = [headers.get(name, "").lower() for name in ("host", "x-forwarded-host") if name in headers]
+    return "origin" not in headers or headers["origin"].partition("://")[2].lower() in hosts
+
+
+async def read_form(request: Request, max_bytes: int) -> QueryParams | None:
+    """None if it is too large."""
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > max_bytes:
+            return None
+    return QueryParams(body.decode(errors="replace"))
 
 
 def with_headers(send: Send) -> Send:

@@ -10,6 +10,7 @@ from importlib.resources import files
 from urllib.parse import quote, urlencode
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader
+from starlette.responses import Response
 
 from spanvet import wording
 from spanvet.monitor import report_words
@@ -24,6 +25,9 @@ class Asset:
     content: bytes
     media_type: str
     url: str  # changes with the content
+
+    def response(self) -> Response:
+        return Response(self.content, 200, {"Cache-Control": "max-age=31536000, immutable"}, self.media_type)
 
 
 @cache
