@@ -16,6 +16,8 @@ from spanvet.checks.custom import checks_in
 from spanvet.checks.judges import JudgeModel
 from spanvet.documents import Settings, folder_of, mistake, not_among, read_yaml, spelled
 from spanvet.embeddings import Embeddings
+from spanvet.ingest.redaction import follow
+from spanvet.ingest.redaction.settings import Redact
 from spanvet.models import ChatModel
 from spanvet.monitor.destinations import Destination
 from spanvet.monitor.export import Export
@@ -73,6 +75,8 @@ class Config(Settings):
     """Where alarms are sent."""
     export: Export | None = None
     """Where scores are sent as OpenTelemetry events."""
+    redact: Redact | None = None
+    """What is replaced by a placeholder before it is stored."""
 
     @model_validator(mode="after")
     def _reports_can_be_sent(self) -> Config:
@@ -142,6 +146,8 @@ def load(path: str | os.PathLike[str] | None, store: Store | None = None, text: 
     """Reads a config, and tells `store` how it wants spans read. With no path, a missing spanvet.yaml is empty."""
     if path is None and not DEFAULT_PATH.exists():
         return Config()
+    if store:  # first, so that its redaction holds even if another section has a mistake
+        follow(store, Path(path or DEFAULT_PATH), None if text is None else text.encode())
     document = read_yaml(Path(path or DEFAULT_PATH), text)
     config = Config() if document.value is None else document.as_model(Config)
     if store:
