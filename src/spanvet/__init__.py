@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from spanvet.labelling import Labels
     from spanvet.sdk import ToolSealed, agent, end_session, feedback, flush, incoming, init, model, session, step, tool
     from spanvet.sessions.objects import Session, Step, Trace
+    from spanvet.upkeep import backup, forget, run_upkeep
 
 __all__ = [
     "Labels",
@@ -37,6 +38,7 @@ __all__ = [
     "ToolSealed",
     "Trace",
     "agent",
+    "backup",
     "check",
     "compare",
     "connect",
@@ -46,6 +48,7 @@ __all__ = [
     "evaluate",
     "feedback",
     "flush",
+    "forget",
     "get_session",
     "import_files",
     "incoming",
@@ -54,6 +57,7 @@ __all__ = [
     "make_case",
     "model",
     "run",
+    "run_upkeep",
     "session",
     "step",
     "suggest",
@@ -68,6 +72,7 @@ _HOMES = {
     **dict.fromkeys(["ToolSealed", "feedback", "incoming"], "sdk"),
     "drift": "api",
     **dict.fromkeys(["make_case", "run"], "api"),
+    **dict.fromkeys(["backup", "forget", "run_upkeep"], "upkeep"),
     "judging": "checks.judges.judging",
     "Labels": "labelling",
     "SpanvetError": "errors",

@@ -31,6 +31,9 @@ _COMMANDS = {
     "label": "label",
     "calibrate": "calibrate",
     "suggest": "suggest",
+    "upkeep": "upkeep",
+    "forget": "forget",
+    "backup": "backup",
     "schema": "schema",
 }
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from spanvet.errors import SpanvetError
 from spanvet.store import Store
+from spanvet.store.tidy import if_free
 
 if TYPE_CHECKING:
     from spanvet.ingest.receiver import Receiver
@@ -45,6 +46,11 @@ def changes(store: Store) -> list[float]:
     return [store.spans.changed_at(), store.logs.changed_at()]
 
 
+def is_forgetting(store: Store) -> bool:
+    """No job may run meanwhile, since it could write back what it has read."""
+    return bool(store.read_state("forgetting"))
+
+
 class _Config:
     """Follows the config's file. One that has gone missing leaves things as they are."""
 
@@ -62,13 +68,12 @@ class _Config:
             return False
         from spanvet.documents import read_text
 
-        self._stamp = stamp
+        known_batch, self._stamp = Store(self._store.path).spans.refresh().last_batch(), stamp
         try:
             text = read_text(self._path)
         except SpanvetError as error:
             _log.error("%s The settings stay as they were.", error)
             return False
-        known_batch = Store(self._store.path).spans.refresh().last_batch()
         self.orders = replace(self.orders, text=text, known_batch=known_batch)
         return True
 
@@ -84,18 +89,31 @@ class Supervisor:
         self._config.orders = replace(self._config.orders, last_good_text=self._config.orders.text)
 
     def run(self, receiver: Receiver, stopped: threading.Event) -> None:
-        """Keeps a worker running while there is work, until `stopped` is set."""
+        """Keeps a worker running while there is work, until `stopped` is set. No fault of the store ends it."""
+        while not stopped.is_set():
+            try:
+                self._watch(receiver, stopped)
+            except (OSError, SpanvetError) as error:
+                _log.error("Cannot run the worker: %s (trying again in %d s)", error, _AFTER_CRASH_SECONDS)
+                stopped.wait(_AFTER_CRASH_SECONDS)
+
+    def _watch(self, receiver: Receiver, stopped: threading.Event) -> None:
         began, due_since = time.monotonic(), math.inf
         while not stopped.wait(0.5):
             if self._config.has_changed():
                 self._wake_at = 0
             now = time.monotonic()
-            if changes(self._store) != self._seen or self._wake_at <= time.time():
+            if changes(self._store) != self._seen or self._wake_at <= time.time() or is_forgetting(self._store):
                 due_since = min(due_since, now)
             is_quiet = now - (receiver.last_accepted or began) > _QUIET_SECONDS
-            if now - due_since > (-1 if is_quiet else _LONGEST_WAIT_SECONDS):
+            if now - due_since > (-1 if is_quiet else _LONGEST_WAIT_SECONDS) and self._is_our_turn():
                 due_since = math.inf
                 self._work(stopped)
+
+    def _is_our_turn(self) -> bool:
+        """While another receiver's worker has the lock, the work stays due here, in case that one dies."""
+        with if_free(self._store.lock("worker")) as is_free:
+            return is_free
 
     def _work(self, stopped: threading.Event) -> None:
         """Runs one worker until it has nothing to do, the config changes, or `stopped` is set."""

@@ -10,19 +10,25 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from typing import NoReturn
 
 from spanvet import config as configs
 from spanvet.errors import SpanvetError
 from spanvet.monitor.continuous import Arrivals, Progress
 from spanvet.sessions import catch_up
 from spanvet.store import Store
-from spanvet.worker import Orders, changes
+from spanvet.store.tidy import if_free
+from spanvet.upkeep import finish_forgetting, unattended_round
+from spanvet.worker import Orders, changes, is_forgetting
 from spanvet.worker.jobs import Job, jobs_of
 
 _TICK_SECONDS = 0.5
 _ROUND_SECONDS = 5
-_UPKEEP_SECONDS = 300
+_UPKEEP_SECONDS = 60
+# Each round replaces the files of the sessions that grew, and replaced files stay for an hour: 1.8 GB at this pace.
+_REPLACED_BYTES_PER_SECOND = 500_000
 _LINGER_SECONDS = 60
 _STOPPING_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 900
@@ -62,18 +68,19 @@ class _Rebuilding:
     def __init__(self, store: Store, idle_seconds: float) -> None:
         self._store, self.arrivals = store, Arrivals(store, idle_seconds)
         self._round_seconds = min(_ROUND_SECONDS, max(idle_seconds / 2, _TICK_SECONDS))
-        self.next_at = self._upkeep_at = 0.0
+        self._longest_seconds = min(_LINGER_SECONDS / 2, idle_seconds / 2)
+        self.next_at = 0.0
         self.seen: list[float] = []
         self.progress: Progress | None = None
 
     def run(self) -> None:
         began, self.seen = time.time(), changes(self._store)
+        before = self._store.items().files
         items = catch_up(self._store, threads=1)
         self.progress = Progress(items.folder.name, items.version, self.arrivals.idle_batch(began))
-        if time.time() > self._upkeep_at:
-            self._store.upkeep()
-            self._upkeep_at = time.time() + _UPKEEP_SECONDS
-        self.next_at = time.time() + self._round_seconds
+        live = {file.name for file in items.files}
+        paced = sum(file.size for file in before if file.name not in live) / _REPLACED_BYTES_PER_SECOND
+        self.next_at = began + max(self._round_seconds, min(paced, self._longest_seconds))
 
 
 def _config(store: Store, orders: Orders) -> tuple[configs.Config, bool]:
@@ -87,6 +94,7 @@ def _config(store: Store, orders: Orders) -> tuple[configs.Config, bool]:
 
 
 def _work(store: Store, orders: Orders, stopped: threading.Event) -> None:
+    """Returns only once no job runs."""
     config, is_newest = _config(store, orders)
     answer = {"name": orders.name, "took_text": is_newest}
     store.write_state("worker", answer)
@@ -94,10 +102,15 @@ def _work(store: Store, orders: Orders, stopped: threading.Event) -> None:
     lanes: dict[Job, _Lane] = {
         job: _Lane(job.name) for job in jobs_of(store, config, orders.known_batch, orders.config)
     }
+    upkeep, upkeep_at = _Lane("do the store's upkeep"), 0.0
+    tidying, everything = partial(unattended_round, Store(store.path), config), (first, upkeep, *lanes.values())
     seen, active_at = None, time.monotonic()
     while not stopped.is_set():
         if not first.is_busy() and max(rebuilding.next_at, first.paused_until) <= time.time():
             first.start(rebuilding.run)
+        if not upkeep.is_busy() and max(upkeep_at, upkeep.paused_until) <= time.time():
+            upkeep.start(tidying)
+            upkeep_at = time.time() + _UPKEEP_SECONDS
         progress = rebuilding.progress
         times = [rebuilding.arrivals.due_at() if config.checks else None]
         for job, lane in lanes.items():
@@ -109,15 +122,31 @@ def _work(store: Store, orders: Orders, stopped: threading.Event) -> None:
             seen, active_at = progress, time.monotonic()
         wake_at = min((when for when in times if when is not None), default=math.inf)
         is_failing = any(lane.paused_until > time.time() for lane in (first, *lanes.values()))
-        is_needed = first.is_busy() or is_failing or wake_at < time.time() + _LINGER_SECONDS
+        is_needed = first.is_busy() or upkeep.is_busy() or is_failing or wake_at < time.time() + _LINGER_SECONDS
         if not is_needed and time.monotonic() - active_at > _LINGER_SECONDS:
             store.write_state("worker", answer | {"wake_at": wake_at, "seen": rebuilding.seen})
             return
         stopped.wait(_TICK_SECONDS)
     # Every job commits atomically, so it may stop anywhere; but what a slow check has done is worth a short wait.
-    deadline = time.monotonic() + _STOPPING_SECONDS
-    while any(lane.is_busy() for lane in lanes.values()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    stopped_at = time.monotonic()
+    for awaited, seconds in ((lanes.values(), _STOPPING_SECONDS), (everything, _STOPPING_SECONDS / 5)):
+        while any(lane.is_busy() for lane in awaited) and time.monotonic() < stopped_at + seconds:
+            time.sleep(0.05)
+    if any(lane.is_busy() for lane in everything):
+        _end()  # the lock is let go only with the jobs
+
+
+def _end(status: int = 0) -> NoReturn:
+    sys.stdout.flush()
+    os._exit(status)  # without waiting for a check's threads
+
+
+def _until_forgetting(store: Store) -> None:
+    while True:
+        with suppress(OSError):
+            if is_forgetting(store):
+                return
+        time.sleep(_TICK_SECONDS)
 
 
 def main() -> None:
@@ -127,16 +156,23 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     orders, stopped = Orders(**json.loads(pipe.readline())), threading.Event()
 
-    def stop_with_input() -> None:
-        pipe.read()
+    def stop_after(wait: Callable[[], object]) -> None:
+        wait()
         stopped.set()
         time.sleep(_STOPPING_SECONDS + 1)
         os._exit(0)  # the user's code may hang while it loads
 
-    threading.Thread(target=stop_with_input, daemon=True).start()
-    _work(Store(sys.argv[1]), orders, stopped)
-    sys.stdout.flush()
-    os._exit(0)  # without waiting for a check's threads
+    threading.Thread(target=stop_after, args=[pipe.read], daemon=True).start()
+    try:
+        finish_forgetting(Store(sys.argv[1]))
+        with if_free((store := Store(sys.argv[1])).lock("worker")) as is_our_turn:
+            if is_our_turn:
+                threading.Thread(target=stop_after, args=[partial(_until_forgetting, store)], daemon=True).start()
+                _work(store, orders, stopped)
+    except (OSError, SpanvetError) as error:
+        _log.error("The worker cannot go on: %s", error)
+        _end(1)
+    _end()
 
 
 main()
