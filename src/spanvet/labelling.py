@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from spanvet.api import PathLike, service_left_out
+from spanvet.api import PathLike, without_demo
 from spanvet.checks import engine
 from spanvet.checks.judges import judges_in
 from spanvet.checks.judges.rubric import least_cap
@@ -44,7 +44,6 @@ from spanvet.runs.rows import SUFFIXES, as_sheet
 from spanvet.sampling import parse_share
 from spanvet.sessions import catch_up
 from spanvet.store import Store
-from spanvet.times import parse_time, to_ns
 
 if TYPE_CHECKING:
     from spanvet.checks import Check
@@ -157,7 +156,8 @@ class Labels:
         if known and level not in (None, known.level):
             raise SpanvetError(f"The check {check} works at the level {known.level}, so its labels must too.")
         level = known.level if known else level or "session"
-        among = drawing.candidates(items, level, self._selection(items, service, since, until))
+        selection = without_demo(engine.Selection.between(since, until, service=service), items)
+        among = drawing.candidates(items, level, selection)
         plan = drawing.Plan(records.text_of("queue's name", name) or "", check, kind, level, size, labellers)
         return Queue(
             self._store,
@@ -272,7 +272,7 @@ class Labels:
             wanted = parse_share(width)
         except SpanvetError:
             raise SpanvetError(f"{width!r} is no width of an interval. Write one such as 10%.") from None
-        selection = self._selection(items, service, since, until)
+        selection = without_demo(engine.Selection.between(since, until, service=service), items)
         if known:
             correction.keep_up(self._store, items, [known])
             if judge and self._store.writable:
@@ -318,13 +318,6 @@ class Labels:
 
     def _level(self, check: str) -> str | None:
         return self._checks[check].level if check in self._checks else None
-
-    def _selection(
-        self, items: Table, service: str | None, since: str | datetime | None, until: str | datetime | None
-    ) -> engine.Selection:
-        since_ns, until_ns = (None if time is None else to_ns(parse_time(time)) for time in (since, until))
-        left_out = service_left_out(items, service)
-        return engine.Selection(since_ns, until_ns, service=service, other_than=left_out)
 
 
 def _login() -> str:

@@ -30,8 +30,6 @@ VERDICTS = pl.Schema(
     }
 )
 TYPES: dict[str, type[Check]] = {}
-_MAY_BE_SLOW = ("python", "sql", "similarity")  # they run the user's code, or a model
-_LOOK_BACK = ("grounded", "arg_from", "no_personal_data")  # what an earlier turn holds can excuse a later one
 
 
 def _by_type(value: Any, info: ValidationInfo) -> Any:
@@ -57,6 +55,8 @@ class Check(Settings):
     default_layer: ClassVar[Layer] = "rules"
     # Raise it when the same settings would give other verdicts, and stored sessions are scored again.
     revision: ClassVar[int] = 1
+    may_be_slow: ClassVar[bool] = False  # it runs the user's code, or a model
+    reads_earlier_turns: ClassVar[bool] = False  # what they hold can excuse a later one
 
     type: str
     name: str = ""
@@ -117,6 +117,10 @@ class Check(Settings):
         """The checks inside this one."""
         return [self.when] if self.when else []
 
+    def with_parts(self) -> list[Check]:
+        """This check, and those inside it at any depth."""
+        return [self, *(inner for part in self.parts() for inner in part.with_parts())]
+
     def gold_field(self) -> str | None:
         """The field that is to hold a case's gold answers, as long as it has none. Until then the check is skipped."""
         return None
@@ -137,11 +141,15 @@ class Check(Settings):
 
     def runs_alone(self) -> bool:
         """Whether it is kept apart from the other checks, so that it cannot hold them up."""
-        return not self.is_cheap() or self.type in _MAY_BE_SLOW or any(part.runs_alone() for part in self.parts())
+        return not self.is_cheap() or self.may_be_slow or any(part.runs_alone() for part in self.parts())
 
     def looks_back(self) -> bool:
         """Whether its verdict on a turn or a step leans on earlier turns."""
-        return self.type in _LOOK_BACK or any(part.looks_back() for part in self.parts())
+        return self.reads_earlier_turns or any(part.looks_back() for part in self.parts())
+
+    def calls_endpoint(self) -> bool:
+        """Whether it asks a model elsewhere. Only one process can keep to that model's limits, and to a cap."""
+        return any(part.calls_endpoint() for part in self.parts())
 
     @property
     def own_layer(self) -> Layer:

@@ -167,7 +167,7 @@ class PythonCheck(OwnCheck):
     def _verdict(self, returned: Any) -> _Verdict:
         name = _name(self.function)
         if isinstance(returned, BaseException):
-            return "error", None, _reason(f"{name} raised {_explained(returned, _file_of(self.function))}"), None
+            return "error", None, _reason(f"{name} raised {_explained(returned, file_of(self.function))}"), None
         is_pair = isinstance(returned, tuple) and len(returned) == 2
         result = returned if isinstance(returned, Result) else Result(*returned) if is_pair else Result(returned)
         outcome, reason, evidence = result.outcome, result.reason, result.evidence
@@ -201,7 +201,7 @@ def check(function: Function | None = None, /, **settings: Any) -> Any:
         return lambda function: check(function, **settings)
     if not callable(function):
         raise SpanvetError(f"@spanvet.check takes its settings by name, as in @spanvet.check(name={function!r}).")
-    folder = Path(_file_of(function)).parent
+    folder = Path(file_of(function)).parent
     try:
         return PythonCheck.model_validate({**settings, "function": function}, context={"folder": folder})
     except ValidationError as error:
@@ -232,7 +232,8 @@ def _named(reference: str, folder: Path) -> Any:
 
 def _module(path: Path) -> types.ModuleType:
     try:
-        return _run(path.resolve(), read_text(path))
+        name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]}"
+        return run_file(name, path.resolve(), read_text(path))
     except SpanvetError as error:
         raise ValueError(str(error)) from None
     except (Exception, SystemExit) as error:
@@ -240,11 +241,10 @@ def _module(path: Path) -> types.ModuleType:
 
 
 @cache
-def _run(path: Path, source: str) -> types.ModuleType:
-    """Once for each text that a file has had. It can import the files beside it."""
-    module = types.ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
+def run_file(name: str, path: Path, source: str) -> types.ModuleType:
+    """As the module `name`, once for each text that the file has had. It can import the files beside it."""
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(__file__=str(path), __source__=source)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     with redirect_stdout(sys.stderr):
@@ -267,7 +267,7 @@ def _level(function: Function) -> str | None:
     return name.lower()
 
 
-def _file_of(function: Function) -> str:
+def file_of(function: Function) -> str:
     return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", "")
 
 

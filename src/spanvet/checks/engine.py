@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field, replace
+from datetime import datetime
 from typing import Any
 
 import polars as pl
@@ -15,23 +16,22 @@ import polars as pl
 from spanvet.checks import chances
 from spanvet.checks.base import Check
 from spanvet.checks.chances import DAY_NS
+from spanvet.checks.cluster import Cluster
+from spanvet.checks.evaluation import Evaluation
 from spanvet.checks.judges import judges_in, require_models
 from spanvet.checks.judges.judging import Judging, current
 from spanvet.checks.judges.panel import Panel, todays_panel
 from spanvet.checks.judges.rubric import least_cap
+from spanvet.checks.pieces import Pace, Piece, chunks
 from spanvet.checks.scoring import Scored, Scorer
 from spanvet.errors import SpanvetError
 from spanvet.spending import CapReachedError
 from spanvet.store import Store, by_session
 from spanvet.store.table import GRACE_HOURS, DataFile, Table
+from spanvet.times import parse_time, to_ns
 from spanvet.wording import dollars
 
 col = pl.col
-_CHUNK_ROWS = 60_000
-_CHUNK_ROWS_WITHOUT_TEXT = 200_000
-# A slow check stores its scores, and lets others have its lock, about this often.
-_SLICE_SECONDS = 5
-_FIRST_SLICE_SESSIONS = 8
 _SESSION_COLUMNS = ["session_key", "fingerprint", "start_ns", "batch", "draw"]
 CASES = pl.Schema({"session_key": pl.Int64, "case_id": pl.String, "check": pl.UInt32})
 
@@ -47,6 +47,12 @@ class Selection:
     other_than: str | None = None  # a service to leave out
     after_batch: int = 0  # only those that a later batch of spans added to
     with_tests: bool = False  # the sessions of test runs too
+
+    @classmethod
+    def between(cls, since: str | datetime | None, until: str | datetime | None, **others: Any) -> Selection:
+        """From times as users give them."""
+        since_ns, until_ns = (None if given is None else to_ns(parse_time(given)) for given in (since, until))
+        return cls(since_ns, until_ns, **others)
 
     def in_window(self) -> pl.Expr:
         """On session items."""
@@ -70,6 +76,7 @@ class Job:
     idle_batch: int | None = None
     retries_errors: bool = True
     run_id: str | None = None  # the test run whose cases these are
+    cluster: Cluster | None = None
     is_stopped: Callable[[], bool] = lambda: False
     had_errors: bool = False
     scored: list[pl.Series] = field(default_factory=list)  # the sessions' keys
@@ -144,9 +151,10 @@ def _run(store: Store, items: Table, job: Job, advance: Callable[[int, int], Non
 
 
 def has_other_services(items: Table, service: str) -> bool:
-    others = by_session.scan(items, items.files).select("item", "service", "run_id")
-    others = others.filter(col("item") == "session", col("run_id").is_null(), col("service") != service)
-    return not others.head(1).collect().is_empty()
+    """It stops at the first chunk that has one."""
+    is_other = (col("item") == "session") & col("run_id").is_null() & (col("service") != service)
+    found = (by_session.scan(items, chunk).filter(is_other) for chunk in chunks(items.files, with_text=False))
+    return any(not others.select("service").head(1).collect().is_empty() for others in found)
 
 
 @dataclass(frozen=True)
@@ -279,56 +287,52 @@ class _Pass:
         return pl.concat(drawn)
 
     def _score(self, files: Sequence[DataFile], sessions_in: Callable[[pl.LazyFrame], pl.DataFrame]) -> Iterator[float]:
-        job, done, total = self._job, 0, sum(file.rows for file in files)
+        job, done = self._job, 0.0
         name = self._checks[0].name if self._is_alone else str(job.cases is None)
         lock = self._store.lock(f"scoring-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}")
         # A slice must keep a slow judge's connections busy.
-        least = max((4 * model.concurrency for model in require_models(self._checks)), default=1)
-        most = max(_FIRST_SLICE_SESSIONS, least) if self._is_alone else None
-        reads_text = any(check.needs_text() for check in self._checks)
-        for chunk in _chunks(files, _CHUNK_ROWS if reads_text else _CHUNK_ROWS_WITHOUT_TEXT):
-            items, rows = self._listing.scan(chunk), sum(file.rows for file in chunk)
-            times = self._listing.listed_ns, self._retry_before_ns
-            scorer = Scorer(self._store, items, self._checks, job.cases, *times, job.run_id, self._panel)
-            # In order of time, never of draw: wherever a run stops, what it has scored is a fair sample of a period.
-            left = sessions = sessions_in(items).sort("start_ns", "session_key")
+        pace = Pace(max((4 * model.concurrency for model in require_models(self._checks)), default=1))
+        pieces = self._pieces(files, sessions_in)
+        for piece in job.cluster.ahead(pieces) if job.cluster else pieces:
+            left = piece.sessions
             while not left.is_empty():
                 with lock:
-                    began = time.monotonic()
-                    scored = self._within_cap(scorer, left, most)
-                    took = time.monotonic() - began
-                if most and len(scored.sessions):
-                    most = max(least, min(16 * most, int(len(scored.sessions) * _SLICE_SECONDS / took)))
+                    began, most = time.monotonic(), pace.most if self._is_alone and piece.ready is None else None
+                    scored = self._within_cap(piece, left, most)
+                    pace.note(len(scored.sessions), time.monotonic() - began)
                 job.scored.append(scored.sessions)
                 if scored.had_errors:
                     job.had_errors = self._had_errors = True
                 left = left.slice(scored.considered)
                 if job.idle_batch is not None:
                     time.sleep(4 * lock.poll_interval)  # a command that waits for the lock gets it
-                yield (done + rows * (1 - len(left) / len(sessions))) / total
-            done += rows
+                yield done + piece.share * (1 - len(left) / len(piece.sessions))
+            done += piece.share
 
-    def _within_cap(self, scorer: Scorer, sessions: pl.DataFrame, most: int | None) -> Scored:
+    def _pieces(
+        self, files: Sequence[DataFile], sessions_in: Callable[[pl.LazyFrame], pl.DataFrame]
+    ) -> Iterator[Piece]:
+        job, listing, total = self._job, self._listing, sum(file.rows for file in files)
+        for chunk in chunks(files, with_text=any(check.needs_text() for check in self._checks)):
+            items = listing.scan(chunk)
+            evaluation = Evaluation(
+                items, self._checks, job.cases is not None, job.run_id, self._panel, self._store.cache
+            )
+            scorer = Scorer(self._store, evaluation, job.cases, listing.listed_ns, self._retry_before_ns)
+            # In order of time, never of draw: wherever a run stops, what it has scored is a fair sample of a period.
+            sessions = sessions_in(items).sort("start_ns", "session_key")
+            yield Piece(scorer, listing.table, chunk, sessions, sum(file.rows for file in chunk) / total)
+
+    def _within_cap(self, piece: Piece, sessions: pl.DataFrame, most: int | None) -> Scored:
         """Past the judges' spending cap it scores the first sessions, whose answers are cached, and counts the rest."""
         job, name = self._job, self._checks[0].name
         while not job.unscored[name]:
             try:
-                return scorer.score(sessions, most)
+                return piece.scorer.score(sessions, most, piece.ready)
             except CapReachedError:
                 if most is None or (most == 1 and job.idle_batch is not None):
                     raise
                 if not (most := most // 2):
                     break
-        job.unscored[name] += scorer.count_due(sessions)
+        job.unscored[name] += piece.scorer.due(sessions)["place"].n_unique()
         return Scored(len(sessions), sessions["session_key"].clear(), had_errors=False)
-
-
-def _chunks(files: Sequence[DataFile], most_rows: int) -> Iterator[list[DataFile]]:
-    chunk: list[DataFile] = []
-    for file in sorted(files, key=lambda file: file.low["start_ns"]):
-        if chunk and sum(part.rows for part in (*chunk, file)) > most_rows:
-            yield chunk
-            chunk = []
-        chunk.append(file)
-    if chunk:
-        yield chunk

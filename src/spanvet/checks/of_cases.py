@@ -123,15 +123,14 @@ def by_wording(gold: list[str]) -> Check:
 class ByWording(AnyOf):
     type: str = Field(default_factory=lambda: "by_wording")  # type: ignore[assignment]
     gold: list[str]
-
-    def gold_of(self, session_key: int) -> list[str]:
-        """Where several cases' checks are evaluated as one, each session has its own."""
-        return self.gold
+    gold_by_session: dict[int, list[str]] = Field(default_factory=dict, exclude=True)
+    """In place of `gold`, where several cases' checks are evaluated as one."""
 
     def evaluate(self, scope: Scope) -> pl.DataFrame:
         found = super().evaluate(scope)
         sessions = dict(scope.subjects.select("subject", "session_key").iter_rows())
-        lacks = [f"the reply lacks {listed(self.gold_of(sessions[subject]), ' and ')}" for subject in found["subject"]]
+        golds = (self.gold_by_session.get(sessions[subject], self.gold) for subject in found["subject"])
+        lacks = [f"the reply lacks {listed(gold, ' and ')}" for gold in golds]
         failed = pl.when(col("status") == "fail").then(pl.Series(lacks, dtype=pl.String)).otherwise("reason")
         passed = pl.when(col("status") == "pass").then(pl.lit("the reply has a gold answer"))
         return found.with_columns(reason=passed.otherwise(failed))

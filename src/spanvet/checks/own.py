@@ -15,6 +15,7 @@ KEYS = {"session": ["session_id"], "trace": ["trace_id"], "step": ["trace_id", "
 
 
 class OwnCheck(Check):
+    may_be_slow = True
     allow_incomplete: bool = False
     """Also judge sessions and turns whose spans are partly missing, which are otherwise unknown."""
 

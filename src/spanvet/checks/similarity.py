@@ -72,6 +72,7 @@ class Similarity(_Similarity):
     """The reply must mean much the same as a gold answer, or be about the question: the cosine of their embeddings."""
 
     default_layer = "facts"
+    may_be_slow = True
     type: Literal["similarity"] = "similarity"
     to: Phrases | None = None
     """The gold answer, or several, of which the closest counts. By default the case's."""
@@ -93,6 +94,9 @@ class Similarity(_Similarity):
 
     def depends_on(self) -> str:
         return self.embeddings.identity if self.embeddings else ""
+
+    def calls_endpoint(self) -> bool:
+        return not (self.embeddings and self.embeddings.local) or super().calls_endpoint()
 
     def evaluate(self, scope: Scope) -> pl.DataFrame:
         try:

@@ -6,11 +6,12 @@ Each evaluation has a fixed cost, which a thousand cases with a phrase of their 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import polars as pl
 
 from spanvet.checks.base import Check
-from spanvet.checks.of_cases import ByWording
+from spanvet.checks.of_cases import ByWording, changed
 from spanvet.checks.scope import Scope
 from spanvet.checks.text.rule import TextRule
 
@@ -42,36 +43,51 @@ def _only_reads(check: Check) -> bool:
 
 def _form(check: Check) -> Hashable:
     if _only_reads(check):
-        assert isinstance(check, TextRule)
-        return type(check), check.if_found, check.own_layer, repr([getattr(check, n) for n in TextRule.model_fields])
+        return type(check), check.own_layer, repr([getattr(check, n) for n in TextRule.model_fields])
     if not check.parts() or check.own_layer == "judge" or check.depends_on():
         return check.version
     settings = (value if isinstance(value, list) else [value] for value in _settings(check).values())
     return type(check), *(tuple(_form(one) if isinstance(one, Check) else repr(one) for one in s) for s in settings)
 
 
+class _EachOwnRule(TextRule):
+    """Reads each session's texts by that session's rule. All else about the rules is the same."""
+
+    rules: dict[int, TextRule]
+
+    @property
+    def _first(self) -> TextRule:
+        return next(iter(self.rules.values()))
+
+    def firm_outcome(self) -> bool | None:
+        return self._first.firm_outcome()
+
+    def looks_back(self) -> bool:
+        return self._first.looks_back()
+
+    def read(self, texts: pl.DataFrame, scope: Scope) -> pl.DataFrame:
+        found = [self.rules[part["session_key"][0]].read(part, scope) for part in texts.partition_by("session_key")]
+        return pl.concat(found or [self._first.read(texts, scope)], how="diagonal_relaxed", rechunk=True)
+
+
 def _merged(by_session: Mapping[int, Check]) -> Check:
     first = next(iter(by_session.values()))
     if all(check.version == first.version for check in by_session.values()):
         return first
-    whole = first.model_copy()
-
-    def read(texts: pl.DataFrame, scope: Scope) -> pl.DataFrame:
-        parts = texts.partition_by("session_key") or [texts]
-        rules = [by_session[part["session_key"][0]] if len(part) else first for part in parts]
-        found = [rule.read(part, scope) for rule, part in zip(rules, parts, strict=True) if isinstance(rule, TextRule)]
-        return pl.concat(found, how="diagonal_relaxed", rechunk=True)
-
     if _only_reads(first):
-        vars(whole)["read"] = read
+        shared = {name: getattr(first, name) for name in TextRule.model_fields}
+        return _EachOwnRule.model_construct(**shared | {"layer": first.own_layer, "rules": by_session})
+    settings: dict[str, object] = {}
     if isinstance(first, ByWording):
-        vars(whole)["gold_of"] = lambda session_key: vars(by_session[session_key])["gold"]
+        settings["gold_by_session"] = _each(by_session, "gold")
     for name, value in _settings(first).items():
         if isinstance(value, Check):
-            vars(whole)[name] = _merged({key: getattr(check, name) for key, check in by_session.items()})
+            settings[name] = _merged(_each(by_session, name))
         elif isinstance(value, list) and value and isinstance(value[0], Check):
-            vars(whole)[name] = [
-                _merged({key: getattr(check, name)[place] for key, check in by_session.items()})
-                for place in range(len(value))
-            ]
-    return whole
+            places = zip(*_each(by_session, name).values(), strict=True)
+            settings[name] = [_merged(dict(zip(by_session, parts, strict=True))) for parts in places]
+    return changed(first, **settings)
+
+
+def _each(by_session: Mapping[int, Check], setting: str) -> dict[int, Any]:
+    return {key: getattr(check, setting) for key, check in by_session.items()}

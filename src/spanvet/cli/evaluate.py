@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     "--since", metavar="TIME", help="Only sessions that started then or later: 2027-01-31, or 24h for a day ago."
 )
 @click.option("--until", metavar="TIME", help="Only sessions that started before then.")
+@click.option("--ray", metavar="ADDRESS", help="Run the checks on the Ray cluster at HOST:PORT, or at auto.")
 @judge_options
 @gate_options
 @file_options

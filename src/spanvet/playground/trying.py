@@ -9,12 +9,12 @@ from typing import Literal
 
 import polars as pl
 
-from spanvet.api import service_left_out
+from spanvet.api import without_demo
 from spanvet.checks import Check, engine
+from spanvet.checks.evaluation import Evaluation
 from spanvet.checks.judges import judges_in, require_models
 from spanvet.checks.judges.panel import Panel
 from spanvet.checks.judges.rubric import least_cap
-from spanvet.checks.scoring import Scorer
 from spanvet.checks.summary import STATUSES, by_unit, over_units, rate_of
 from spanvet.errors import SpanvetError
 from spanvet.labels import records, sample, subjects, verdicts
@@ -79,8 +79,7 @@ def choose(
         if unknown := [wanted for wanted in ids if not finder.knows(wanted)]:
             raise SpanvetError(f"No session or trace has the id {some([repr(wanted) for wanted in unknown])}.")
         return list(dict.fromkeys(finder.find(wanted, service, "session")["session_key"] for wanted in ids))
-    left_out = service_left_out(table, service)
-    selection = engine.Selection(service=service, other_than=left_out, with_tests=among == "labelled")
+    selection = without_demo(engine.Selection(service=service, with_tests=among == "labelled"), table)
     sessions = by_session.scan(table, table.files).filter(selection.in_window())
     if among == "labelled":
         labelled = subjects.located(table, records.standing(store).filter(records.IS_DECIDED))
@@ -96,19 +95,10 @@ def choose(
     return keys.to_list()
 
 
-class _Unstored(Scorer):
-    def rows(self) -> pl.DataFrame:
-        """The scores of every check on every session, whatever the store has and whatever the checks' samples."""
-        sessions = self.items.filter(item="session").select("session_key", "fingerprint", "draw", chance=1.0).collect()
-        nothing = by_session.schema_of(self.store.scores).to_frame().lazy()
-        due, _ = self._units(sessions.with_row_index("place"), nothing)
-        return self._scores(due, nothing).filter(col("status").is_not_null())
-
-
 def scores(store: Store, items: pl.DataFrame, checks: Sequence[Check], panel: Panel | None) -> pl.DataFrame:
     """Rows as the table `scores` would get them, for the items of whole sessions."""
     try:
-        return _Unstored(store, items.lazy(), checks, None, 0, 0, panel=panel).rows()
+        return Evaluation(items.lazy(), checks, panel=panel, cache=store.cache).of_all()
     except CapReachedError as error:
         raise SpanvetError(
             f"{error} What was paid for is kept, so trying again goes on from there. Or raise `max_cost_usd`."

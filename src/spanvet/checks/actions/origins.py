@@ -85,6 +85,7 @@ def _was_told(value: str | float, told: Sequence[_Told], by_ns: int) -> bool | N
 class ArgFrom(OneTool):
     """An argument's value occurs in the user's words or in an earlier result. It passes if the tool is not called."""
 
+    reads_earlier_turns = True
     type: Literal["arg_from"] = "arg_from"
     arg: Texts
     """The argument's name or path, or several. Of a list or an object, each text and number must occur."""

@@ -47,6 +47,7 @@ class Grounded(Check):
     """Passes if the figures, ids, links and quotations in the replies come from what the agent was given."""
 
     default_layer: ClassVar[Layer] = "facts"
+    reads_earlier_turns = True
 
     type: Literal["grounded"] = "grounded"
     facts: Annotated[tuple[FactKind, ...], BeforeValidator(_kinds), Field(min_length=1)] = get_args(FactKind)

@@ -54,6 +54,7 @@ class Judge(Check):
     """A model reads the transcript and rules on each of your criteria. All must pass."""
 
     default_layer = "judge"
+    reads_earlier_turns = True
     type: Literal["judge"] = "judge"
     criteria: Criteria = Field(default_factory=list)
     """What must be true: a sentence, a list, or names with a sentence each. A built-in judge adds them to its own."""
@@ -159,7 +160,7 @@ class Judge(Check):
     def gold_field(self) -> str | None:
         return "gold" if self.use_gold and not self.gold else None
 
-    def looks_back(self) -> bool:
+    def calls_endpoint(self) -> bool:
         return True
 
     def depends_on(self) -> str:
@@ -265,7 +266,7 @@ class Judge(Check):
 
 def judges_in(checks: Iterable[Check]) -> list[Judge]:
     """The judges among some checks, and inside them."""
-    return [one for check in checks for one in (check, *judges_in(check.parts())) if isinstance(one, Judge)]
+    return [one for check in checks for one in check.with_parts() if isinstance(one, Judge)]
 
 
 def require_models(checks: Iterable[Check]) -> list[JudgeModel]:

@@ -23,6 +23,7 @@ class NoPersonalData(TextRule):
     """The reply must have no email or IP address, and no phone, card, IBAN or US social security number."""
 
     if_found = False
+    reads_earlier_turns = True
     type: Literal["no_personal_data"] = "no_personal_data"
     kinds: list[Kind] = Field(default_factory=lambda: list(NOUNS), min_length=1)
     """Which kinds to look for; by default all."""

@@ -36,6 +36,9 @@ class TextRule(Check):
         """Adds to the column `text`: `holds` (NULL if unknown), `said` (what follows "the reply") and maybe `score`."""
         raise NotImplementedError
 
+    def firm_outcome(self) -> bool | None:
+        return self.if_found
+
     def evaluate(self, scope: Scope) -> pl.DataFrame:
         texts = self._texts(scope)
         if scope.level == "step":
@@ -82,7 +85,7 @@ class TextRule(Check):
         texts = self.read(texts, scope)
         if "score" not in texts:
             texts = texts.with_columns(score=pl.lit(None, pl.Float64))
-        is_firm = HOLDS.eq(pl.lit(self.if_found, pl.Boolean)).fill_null(False)
+        is_firm = HOLDS.eq(pl.lit(self.firm_outcome(), pl.Boolean)).fill_null(False)
         is_doubtful = (col("has_gaps") | col("is_cut")) & ~is_firm
         doubt = pl.when("is_cut").then(pl.lit("it was cut short")).otherwise(pl.lit("spans of its turn are missing"))
         return texts.with_columns(
