@@ -1,7 +1,6 @@
 import json
 import os
 import stat
-import time
 from copy import deepcopy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanvet
-from spanvet.store import Store, table
+from spanvet.store import Store
 from spanvet.store.files import LocalFolder
 from spanvet.store.key_index import KeyIndex
 from support import cli, load, sql, turn
@@ -60,30 +59,9 @@ def test_a_connection_keeps_its_snapshot_while_others_write():
     earlier = spanvet.connect()
     load(turn("s", at=500))
     assert sql("SELECT turns FROM sessions") == [(2,)]
-    Store().upkeep()
+    spanvet.run_upkeep()
     assert earlier.sql("SELECT turns FROM sessions").pl()["turns"].to_list() == [1]
     assert earlier.sql("FROM spans").to_arrow_table().num_rows == 2
-
-
-def test_upkeep_merges_small_files_and_later_deletes_the_replaced_ones(monkeypatch):
-    sent = [turn(f"s{number}", at=number) for number in range(12)]
-    for number, spans in enumerate(sent):
-        load(spans)
-        if number < 10:
-            sql("FROM sessions")
-    store = Store()
-    store.upkeep()
-    assert len(store.spans.files) == 1
-    assert len(store.items().refresh().files) < 8
-    assert load(*sent).spans == 0
-    assert sql("SELECT count(*), sum(turns) FROM sessions") == [(12, 12)]
-    assert len(list(store.spans.folder.list("0"))) == 13
-
-    monkeypatch.setattr(table, "GRACE_HOURS", 0)
-    time.sleep(0.01)
-    store.upkeep()
-    assert len(list(store.spans.folder.list("0"))) == 1
-    assert sql("SELECT count(*) FROM spans") == [(24,)]
 
 
 def test_a_read_only_reader_sees_the_last_published_state_and_is_told(monkeypatch):

@@ -77,6 +77,16 @@ class Config(Settings):
     """Where scores are sent as OpenTelemetry events."""
     redact: Redact | None = None
     """What is replaced by a placeholder before it is stored."""
+    retention: Duration | None = None
+    """Delete a session this long after its last span arrived, such as `90d`. By default, all are kept."""
+
+    @model_validator(mode="after")
+    def _retention_is_meant(self) -> Config:
+        if self.retention is not None and self.retention < timedelta(days=1):
+            raise mistake("must be at least 1d. `m` means minutes, so write three months as 90d", "retention")
+        if self.retention and (cut := [one.check for one in self.objectives if one.window > self.retention]):
+            raise mistake(f"is shorter than the window of the objective on {cut[0]!r}", "retention")
+        return self
 
     @model_validator(mode="after")
     def _reports_can_be_sent(self) -> Config:

@@ -59,6 +59,8 @@ def _build(store: Store, items: Table, job: Job) -> Report:
     settings = job.settings
     attributes = [*(settings.release_attributes or []), *(settings.attributes or [])]
     sessions = metrics.read_sessions(items, job.selection, attributes)
+    # What retention spared of a period is no fair sample of it.
+    sessions = sessions.filter(~col("session_key").is_in(store.read_state("retention").get("outlived", [])))
     # The spans' clock may be ahead of ours.
     now = max(time.time_ns(), sessions["end_ns"][-1] if len(sessions) else 0)
     settled = min(now, job.selection.until_ns or now) - settings.settle // timedelta(microseconds=1) * 1000

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from spanvet.errors import SpanvetError
 from spanvet.store import Store, by_session
-from spanvet.store.received import compact
+from spanvet.store.compaction import compact
 from spanvet.store.table import Table
 from spanvet.times import from_ns
 

@@ -33,7 +33,7 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, create: bool = False) -> None:
         self.folder = folder_at(path or os.environ.get("SPANVET_STORE") or ".spanvet")
-        self.path = self.folder.address
+        self.path, self.opened_at = self.folder.address, time.time()
         self._tables: dict[str, Table] = {}
         self.spans, self.logs, self.scores, self.runs, self.trials, self.labels, self.queued, self.judged = map(
             self._table, _KEPT_TABLES
@@ -154,12 +154,3 @@ class Store:
             with self.lock("drain"):
                 for duplicates in drain(self.journal, {"spans": self.spans, "logs": self.logs}):
                     self._count("duplicates", duplicates)
-
-    def upkeep(self) -> None:
-        """Merges small files, and deletes those that no reader can still need."""
-        from spanvet.store.received import compact
-
-        compact(self.spans)
-        compact(self.logs)
-        for table in self.tables():
-            table.vacuum()

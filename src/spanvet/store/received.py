@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spanvet.store.banned import without_banned
 from spanvet.store.journal import Journal, Record
 from spanvet.store.table import Table
 
@@ -39,7 +40,7 @@ def add_new(table: Table, parts: Sequence[pa.Table]) -> int:
         ids = identities(rows).take(order)
         rows = rows.take(np.sort(order.take(pc.index_in(ids.unique(), ids)).to_numpy()))
     with table.lock:
-        table.refresh()
+        rows = without_banned(table.refresh(), rows)
         is_known = pc.is_in(identities(rows), identities(stored_with(rows)))
         fuller, old = rows.slice(0, 0), []
         if pc.any(is_known).as_py():
@@ -82,23 +83,3 @@ def _move(records: Sequence[Record], tables: Mapping[str, Table]) -> dict[str, i
             # The rows may be there from a process that was killed before it had synced its commit.
             (table.folder / "_delta_log").flush()
     return duplicates
-
-
-def compact(table: Table) -> None:
-    """Merges each run of small neighbouring files. Neighbours keep the files' ranges of `batch` apart."""
-    while True:
-        with table.lock:
-            run, size = [], 0
-            for file in table.refresh().files:
-                unpacked = table.unpacked_size(file) if file.size < BATCH_BYTES // 64 else BATCH_BYTES
-                if unpacked < BATCH_BYTES // 4 and size < BATCH_BYTES:
-                    run.append(file)
-                    size += unpacked
-                elif len(run) >= 8 or (len(run) > 1 and size >= BATCH_BYTES // 4):
-                    break
-                else:
-                    run, size = [], 0
-            else:
-                if len(run) < 8:
-                    return
-            table.commit([table.read(run)], run)

@@ -37,6 +37,8 @@ def listed(store: Store, service: str | None) -> dict[date, Kept]:
 def keep(store: Store, service: str | None, day: date, text: str) -> None:
     """Beyond `KEPT` reports, those written longest ago go."""
     with store.lock("reports"):
+        if store.read_state("forgotten").get("at", 0) > store.opened_at:
+            return  # it may quote a session that was forgotten while it was made
         (folder := _folder(store, service)).write(f"{day.isoformat()}.json", text.encode())
         for old in sorted(listed(store, service).values(), key=lambda kept: kept.made)[:-KEPT]:
             folder.delete(old.name)

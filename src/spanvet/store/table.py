@@ -57,6 +57,7 @@ class Table:
         self._tables, self.folder, self.kind, self._scratch = tables, tables / name, kind, scratch
         self.empty_file = self.folder.locate(_EMPTY)  # gives SQL the columns of a table that has no rows
         self._indexes: dict[str, KeyIndex] = {}
+        self._unpacked: dict[str, int] = {}
         self.files: list[DataFile] = []
         self._listed, self._refreshed = -1, time.time()
 
@@ -109,6 +110,7 @@ class Table:
         self._delta.update_incremental()
         if self._listed != self.version:
             self.files, self._listed = self._list_files(), self.version
+            self._unpacked = {file.name: size for file in self.files if (size := self._unpacked.get(file.name))}
         return self
 
     def _list_files(self) -> list[DataFile]:
@@ -194,13 +196,15 @@ class Table:
 
     def unpacked_size(self, file: DataFile) -> int:
         """About how many bytes the file's rows take in memory."""
-        return int(self._open(file.name).metadata.metadata[b"unpacked_size"])
+        if (size := self._unpacked.get(file.name)) is None:
+            size = self._unpacked[file.name] = int(self._open(file.name).metadata.metadata[b"unpacked_size"])
+        return size
 
     def commit(
         self, add: Iterable[pa.Table], remove: Iterable[DataFile] = (), progress: Mapping[str, int] | None = None
     ) -> None:
         """Adds a file for each table and drops `remove`, all or nothing. The change is durable on return."""
-        from deltalake import CommitProperties, Transaction
+        from deltalake import CommitProperties, PostCommitHookProperties, Transaction
         from deltalake.exceptions import CommitFailedError
         from deltalake.transaction import RemoveAction
 
@@ -210,8 +214,11 @@ class Table:
         marks = [Transaction(name, number) for name, number in (progress or {}).items()]
         # With no retries, a commit follows the very version that was read, even if a lock has run out.
         terms = CommitProperties(app_transactions=marks, max_commit_retries=0)
+        after = PostCommitHookProperties(cleanup_expired_logs=False)  # that lists the whole log, so `vacuum` does it
         try:
-            self._delta.create_write_transaction(actions, "append", self._delta.schema(), commit_properties=terms)
+            self._delta.create_write_transaction(
+                actions, "append", self._delta.schema(), commit_properties=terms, post_commithook_properties=after
+            )
         except CommitFailedError as error:
             cause = "another process wrote first" if self._listed != self.refresh().version else error
             raise SpanvetError(f"Cannot commit to {self.folder.address}: {cause}. Try again.") from error
@@ -232,6 +239,7 @@ class Table:
         """Deletes the files that were replaced, or left by a crash, more than the grace period ago."""
         with self.lock:
             self.refresh()._delta.vacuum(GRACE_HOURS, dry_run=False, enforce_retention_duration=False, full=True)
+            self._delta.cleanup_metadata()
 
     def purge(self) -> None:
         """Deletes now all data but the current version's. Old commits hold only numbers and names of files."""
