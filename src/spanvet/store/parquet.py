@@ -44,13 +44,9 @@ def _leaves(fields: Any, within: str = "") -> Iterator[str]:
         yield from _leaves(kind, f"{path}.") if pa.types.is_struct(kind) else [path]
 
 
-def statistics(rows: pa.Table) -> dict[str, Any]:
-    """For Delta's commit log."""
+def ranges(rows: pa.Table) -> tuple[dict[str, int], dict[str, int]]:
+    """The least and the greatest value of each ranged column."""
     import pyarrow.compute as pc
 
-    ranges = {name: pc.min_max(rows[name]).as_py() for name in RANGED if name in rows.schema.names}
-    return {
-        "numRecords": rows.num_rows,
-        "minValues": {name: ends["min"] for name, ends in ranges.items()},
-        "maxValues": {name: ends["max"] for name, ends in ranges.items()},
-    }
+    ends = {name: pc.min_max(rows[name]).as_py() for name in RANGED if name in rows.schema.names}
+    return {name: end["min"] for name, end in ends.items()}, {name: end["max"] for name, end in ends.items()}

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.parquet as pq
     from deltalake import DeltaTable
-    from deltalake.transaction import AddAction
 
     from spanvet.store.key_index import KeyIndex, Keys
 
@@ -36,6 +35,10 @@ class DataFile:
     written: float
     low: Mapping[str, int]
     high: Mapping[str, int]
+
+    def statistics(self) -> dict[str, object]:
+        """As Delta's commit log has them."""
+        return {"numRecords": self.rows, "minValues": self.low, "maxValues": self.high}
 
 
 def storage_options(path: Address) -> dict[str, str] | None:
@@ -109,9 +112,13 @@ class Table:
         self._refreshed = time.time()
         self._delta.update_incremental()
         if self._listed != self.version:
-            self.files, self._listed = self._list_files(), self.version
-            self._unpacked = {file.name: size for file in self.files if (size := self._unpacked.get(file.name))}
+            self._take_listing(self._list_files(), self.version)
         return self
+
+    def _take_listing(self, files: list[DataFile], version: int) -> None:
+        self.files, self._listed = sorted(files, key=lambda file: (file.high.get("batch", 0), file.name)), version
+        if len(self._unpacked) > 2 * len(files):
+            self._unpacked = {}
 
     def _list_files(self) -> list[DataFile]:
         actions = self._delta.get_add_actions(flatten=True)
@@ -122,7 +129,7 @@ class Table:
         wanted += [f"{end}.{name}" for name in ranged for end in ("min", "max")]
         columns = {name: actions.column(name).to_pylist() for name in wanted}
         known = {file.name: file for file in self.files}
-        files = [
+        return [
             known.get(file)
             or DataFile(
                 file,
@@ -135,7 +142,6 @@ class Table:
             )
             for index, file in enumerate(columns["path"])
         ]
-        return sorted(files, key=lambda file: (file.high.get("batch", 0), file.name))
 
     def progress(self, name: str) -> int:
         """The number that the last commit stored under `name`, or 0."""
@@ -206,11 +212,14 @@ class Table:
         """Adds a file for each table and drops `remove`, all or nothing. The change is durable on return."""
         from deltalake import CommitProperties, PostCommitHookProperties, Transaction
         from deltalake.exceptions import CommitFailedError
-        from deltalake.transaction import RemoveAction
+        from deltalake.transaction import AddAction, RemoveAction
 
-        actions: list[AddAction | RemoveAction] = [self._write(rows) for rows in add if rows.num_rows]
+        added, removed = [self._write(rows) for rows in add if rows.num_rows], {file.name: file for file in remove}
         now = time.time_ns() // 10**6
-        actions += [RemoveAction(file.name, True, now, file.size, {}) for file in remove]
+        actions: list[AddAction | RemoveAction] = [
+            *(AddAction(file.name, file.size, {}, now, True, json.dumps(file.statistics())) for file in added),
+            *(RemoveAction(file.name, True, now, file.size, {}) for file in removed.values()),
+        ]
         marks = [Transaction(name, number) for name, number in (progress or {}).items()]
         # With no retries, a commit follows the very version that was read, even if a lock has run out.
         terms = CommitProperties(app_transactions=marks, max_commit_retries=0)
@@ -223,17 +232,16 @@ class Table:
             cause = "another process wrote first" if self._listed != self.refresh().version else error
             raise SpanvetError(f"Cannot commit to {self.folder.address}: {cause}. Try again.") from error
         self.folder.mark_changed()
+        self._take_listing([*(file for file in self.files if file.name not in removed), *added], self._listed + 1)
         self.refresh()
 
-    def _write(self, rows: pa.Table) -> AddAction:
-        from deltalake.transaction import AddAction
-
+    def _write(self, rows: pa.Table) -> DataFile:
         rows = rows.select(self.schema.names).cast(self.schema)
         name, data = f"{self.version + 1:010}-{uuid.uuid4().hex}.parquet", parquet.encode(rows)
         self.folder.write(name, data)
-        for column, index in self._indexes.items():
+        for column, index in list(self._indexes.items()):
             index.add(name, _keys(rows, column))
-        return AddAction(name, data.size, {}, time.time_ns() // 10**6, True, json.dumps(parquet.statistics(rows)))
+        return DataFile(name, self.folder.locate(name), rows.num_rows, data.size, time.time(), *parquet.ranges(rows))
 
     def vacuum(self) -> None:
         """Deletes the files that were replaced, or left by a crash, more than the grace period ago."""
