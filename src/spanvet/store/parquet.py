@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 # The commit log keeps the range of these columns. It keeps none of any text, which would outlive a delete.
-RANGED = ("batch", "revision", "start_ns")
+RANGED = ("batch", "revision", "start_ns", "end_ns")
 # Columns with many distinct values. A dictionary on them costs time and saves nothing.
 _UNIQUE = ("span_id", "record_id", "start_ns", "end_ns", "began_ns", "ended_ns", "input", "output", "body", "value")
 _ROW_GROUP_BYTES = 8 << 20
