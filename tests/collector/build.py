@@ -13,9 +13,9 @@ CONTRIB = "github.com/open-telemetry/opentelemetry-collector-contrib"
 COMPONENTS = {
     "Receivers": [f"{CORE}/receiver/otlpreceiver"],
     "Processors": [
+        f"{CORE}/processor/batchprocessor",
         f"{CORE}/processor/memorylimiterprocessor",
         f"{CONTRIB}/processor/filterprocessor",
-        f"{CONTRIB}/processor/probabilisticsamplerprocessor",
         f"{CONTRIB}/processor/redactionprocessor",
         f"{CONTRIB}/processor/tailsamplingprocessor",
         f"{CONTRIB}/processor/transformprocessor",
