@@ -85,7 +85,7 @@ def evaluate(
             selection = without_demo(selection, items)
             job = engine.Job(checks, selection, cluster=cluster)
         engine.run(opened, items, job, progress)
-    found = summarise(opened.scores, items, job, plan, gated=conditions.fits_sessions)
+    found = summarise(opened, items, job, plan, gated=conditions.fits_sessions)
     correction.keep_up(opened, items, checks)
     if not plan:
         correction.add_to(found, opened, items, checks, selection)

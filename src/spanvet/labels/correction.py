@@ -10,12 +10,14 @@ import polars as pl
 
 from spanvet.checks.base import Check
 from spanvet.checks.engine import Selection
-from spanvet.checks.summary import Summary, over_units, rate_of
-from spanvet.labels import records, sample, verdicts
+from spanvet.checks.summary import Summary
+from spanvet.checks.sums import rate_of
+from spanvet.checks.tally import Tally
+from spanvet.labels import records, sample, subjects, verdicts
 from spanvet.labels.drawing import Plan
 from spanvet.stats import ppi
 from spanvet.stats.rates import Corrected, Rate
-from spanvet.store import Store, by_session
+from spanvet.store import Store
 from spanvet.store.table import Table
 from spanvet.wording import counted, percent
 
@@ -44,7 +46,7 @@ def add_to(summary: Summary, store: Store, items: Table, checks: Sequence[Check]
     versions = {check.name: check.version for check in checks}
     for one in summary.checks:
         if one.rate:
-            one.corrected = Corrector(store, items, one.name, versions[one.name]).of_sessions(selection.in_window())
+            one.corrected = Corrector(store, items, one.name, versions[one.name]).of_sessions(selection)
 
 
 class Corrector:
@@ -64,52 +66,42 @@ class Corrector:
         rows = rows.with_columns(human=pl.when(~is_example).then("human"), status=col("status").replace("error", None))
         return rows.filter(IS_RULED | col("status").is_null())
 
-    @cached_property
-    def _scored(self) -> pl.DataFrame:
-        """Each session of real traffic with a pass or a fail, in the form that `over_units` takes."""
-        scores, weight = self._store.scores.refresh(), col("weight")
-        own = by_session.scan(scores, scores.files).filter(
-            IS_RULED, col("run_id").is_null(), col("case_id").is_null(), weight.is_not_null()
-        )
-        sums = (
-            own.filter(check_name=self._check, check_version=self._version)
-            .group_by("fingerprint")
-            .agg(passed=(weight * (col("status") == "pass")).sum(), decided=weight.sum(), squares=(weight**2).sum())
-        )
-        return self._sessions.lazy().join(sums, on="fingerprint").collect()
-
-    @cached_property
-    def _sessions(self) -> pl.DataFrame:
-        sessions = by_session.scan(self._items, self._items.files).filter(col("item") == "session")
-        return sessions.select("item", "session_key", "fingerprint", "service", "start_ns", "run_id", "batch").collect()
+    def _tally(self, among: Selection | pl.Expr, part: pl.Expr | None = None) -> Tally:
+        return Tally(self._store, self._items, {self._check: self._version}, among, part)
 
     def _stands_for_its_frame(self, plan: Plan) -> bool:
         """Not if more has come under the check there since the draw: by a late import, or by a wider filter."""
-        now, squares = self._scored.filter(plan.holds()).select(col("decided", "squares").sum()).row(0)
+        framed = self._tally(Selection(plan.since_ns, plan.until_ns + 1), plan.holds()).of_checks(part=True)
+        now, squares = framed.select(col("decided", "squares").sum()).row(0)
         noise = math.sqrt(max(squares - now, 0) + plan.population_variance)
         return bool(now <= plan.population * (1 + 2 * _NEGLIGIBLE) + 3 * noise)
 
-    def raw(self, where: pl.Expr) -> Rate | None:
-        """The check's own rate in the stored sessions that an expression on session items picks."""
-        return None if (scored := self._scored.filter(where)).is_empty() else _rate(scored)
+    def raw(self, among: Selection | pl.Expr) -> Rate | None:
+        """The check's own rate in the stored sessions that a selection, or an expression on session items, picks."""
+        return _rate(self._tally(among).of_checks())
 
-    def of_sessions(self, where: pl.Expr) -> Corrected | None:
+    def of_sessions(self, among: Selection | pl.Expr) -> Corrected | None:
         """For the same sessions as `raw`."""
-        if not self._plans or (scored := self._scored.filter(where)).is_empty():
+        if not self._plans:
             return None
         frames = [plan.holds() for plan in self._plans if self._stands_for_its_frame(plan)]
         is_framed = pl.any_horizontal(pl.lit(False), *frames)
-        near = self.rows.join(self._sessions.filter(where, is_framed), on="session_key", how="semi")
-        inside, outside = scored.filter(is_framed), scored.filter(~is_framed)
+        tally = self._tally(among, is_framed)
+        scored, inside, outside = (tally.of_checks(part=part) for part in (None, True, False))
+        if (raw := _rate(scored)) is None:
+            return None
+        where = among.in_window() if isinstance(among, Selection) else among
+        labelled = subjects.of_sessions(self._items, self.rows["session_key"]).filter(col("item") == "session")
+        near = self.rows.join(labelled.filter(where, is_framed).select("session_key").collect(), "session_key", "semi")
         share = float(outside["decided"].sum()) / float(scored["decided"].sum())
-        if _settled(near) < LEAST_LABELS or share == 1:
-            return self.of_other(_rate(scored))
-        if share < _NEGLIGIBLE:
-            return self.of_own(_rate(scored), near)
-        own, other = _estimate(near, _rate(inside), is_own=True), _estimate(self.rows, _rate(outside), is_own=False)
+        if _settled(near) < LEAST_LABELS or (raw_inside := _rate(inside)) is None:
+            return self.of_other(raw)
+        if share < _NEGLIGIBLE or (raw_outside := _rate(outside)) is None:
+            return self.of_own(raw, near)
+        own, other = _estimate(near, raw_inside, is_own=True), _estimate(self.rows, raw_outside, is_own=False)
         # The same labels are behind both parts, so their limits are added, not their squares.
         ends = ((1 - share) * getattr(own, end) + share * getattr(other, end) for end in ("value", "low", "high"))
-        return self._worded(Rate(*ends), _rate(scored), self.rows, share, _settled(near))
+        return self._worded(Rate(*ends), raw, self.rows, share, _settled(near))
 
     def of_own(self, raw: Rate, rows: pl.DataFrame) -> Corrected:
         """The rate in the traffic that `rows` were drawn from."""
@@ -160,11 +152,8 @@ def _settled(rows: pl.DataFrame) -> int:
     return len(rows.filter(IS_RULED, col("human").is_in(["pass", "fail"])))
 
 
-def _rate(sessions: pl.DataFrame) -> Rate:
-    units = sessions.select("passed", "decided", "squares", unit=0, check_name=0)
-    rate = rate_of(over_units(units).row(0, named=True))
-    assert rate is not None
-    return rate
+def _rate(sums: pl.DataFrame) -> Rate | None:
+    return None if sums.is_empty() else rate_of(sums.row(0, named=True))
 
 
 def _estimate(rows: pl.DataFrame, raw: Rate, *, is_own: bool) -> Rate:

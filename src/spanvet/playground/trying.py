@@ -15,7 +15,7 @@ from spanvet.checks.evaluation import Evaluation
 from spanvet.checks.judges import judges_in, require_models
 from spanvet.checks.judges.panel import Panel
 from spanvet.checks.judges.rubric import least_cap
-from spanvet.checks.summary import STATUSES, by_unit, over_units, rate_of
+from spanvet.checks.sums import STATUSES, by_unit, over_units, rate_of
 from spanvet.errors import SpanvetError
 from spanvet.labels import records, sample, subjects, verdicts
 from spanvet.labels.records import OVERALL
