@@ -14,7 +14,8 @@ import spanvet
 from spanvet.store import Store
 from spanvet.store.files import LocalFolder
 from spanvet.store.key_index import KeyIndex
-from support import cli, load, sql, turn
+from spanvet.store.sql import VIEWS
+from support import cli, load, sql, turn, verdicts
 
 
 def test_a_missing_store_is_an_error_and_is_not_created():
@@ -138,3 +139,22 @@ def test_the_key_index_finds_what_reading_every_file_would(tmp_path_factory, see
     KeyIndex(folder, lambda name: read.append(name) or files[name]).holding(files, wanted)
     assert len(read) < 32 < len(files)
     assert len(folder.list()) < 8
+
+
+def test_since_gives_each_view_its_later_rows_without_opening_older_files():
+    day = 86_400_000
+    load(turn("old"), turn("both", calls=["first"]))
+    (old,) = Store().spans.refresh().files
+    load(turn("both", "Again", calls=["second"], at=3 * day), turn("new", at=3 * day))
+    for level in ("session", "trace"):
+        verdicts({"name": level, "type": "tool_called", "tool": "second", "level": level})
+    dated = {
+        view: f"FROM {view} WHERE start_time >= '2027-01-03'" for view in ("spans", "sessions", "traces", "scores")
+    }
+    dated["messages"] = "FROM messages WHERE turn = 2 OR session_id = 'new'"
+    expected = {view: sql(f"{query} ORDER BY ALL") for view, query in dated.items()}
+    assert [len(expected[view]) for view in ("sessions", "traces", "messages")] == [1, 2, 5]
+    assert expected["scores"]
+    old.path.unlink()
+    recent = spanvet.connect(since="2027-01-03")
+    assert {view: recent.sql(f"FROM {view} ORDER BY ALL").fetchall() for view in dated} == expected

@@ -6,13 +6,14 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spanvet.errors import SpanvetError
 from spanvet.sessions import catch_up, knows_settings
 from spanvet.store import Store
-from spanvet.times import from_ns, iso
+from spanvet.times import from_ns, iso, parse_time, to_ns
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -51,16 +52,18 @@ def connect(
     *,
     config: PathLike | None = None,
     views: Collection[str] | None = None,
+    since: str | datetime | None = None,
     progress: Progress | None = None,
 ) -> DuckDBPyConnection:
     """A DuckDB connection with spanvet's views, as of now: `connect().sql("FROM sessions").pl()`.
 
     It holds all that a receiver has acknowledged, and stays valid for at least an hour. Asking only for the `views`
-    `spans` and `logs` skips rebuilding sessions.
+    `spans` and `logs` skips rebuilding sessions. With `since`, each view has only its rows from then on, and older
+    files are not opened.
     """
     from spanvet.store.sql import VIEWS, files_behind, open_views, tables_behind
 
-    views = VIEWS if views is None else views
+    views, since_ns = VIEWS if views is None else views, to_ns(parse_time(since)) if since else 0
     if unknown := [view for view in views if view not in VIEWS]:
         raise SpanvetError(f"There is no view {unknown[0]!r}. The views are {', '.join(VIEWS)}.")
     if "items" in tables_behind(views):
@@ -75,7 +78,9 @@ def connect(
         warnings.warn(f"The store is read-only here, so it is shown as of {published}.", stacklevel=2)
     # Spans are shown as they stood when the sessions caught up with them, so that the views agree.
     caught_up = [latest, opened.spans, opened.logs] if opened.writable and latest.kind == "items" else []
-    return open_views(opened, views, files_behind(opened, views, listed=caught_up))
+    return open_views(
+        opened, views, files_behind(opened, views, listed=caught_up, since_ns=since_ns), since_ns=since_ns
+    )
 
 
 def get_session(

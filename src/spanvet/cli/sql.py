@@ -23,10 +23,11 @@ _CELL_CHARACTERS = 120
 
 @click.command("sql")
 @click.argument("query", metavar="QUERY|FILE|NAME", required=False)
+@click.option("--since", metavar="TIME", help="Only rows from then on, which is quicker: 2027-01-31, or 24h.")
 @store_option
 @config_option
 @format_option("csv")
-def command(query: str | None, store: str | None, config: str | None, output_format: str) -> None:
+def command(query: str | None, since: str | None, store: str | None, config: str | None, output_format: str) -> None:
     """Query spans, sessions and scores with DuckDB's SQL.
 
     With no argument, lists the views and the saved queries.
@@ -48,7 +49,7 @@ def command(query: str | None, store: str | None, config: str | None, output_for
         return
     text = _text_of(query, saved_queries())
     with progress_bar("Rebuilding sessions") as advance:
-        connection = connect(store, config=config, views=views_in(text), progress=advance)
+        connection = connect(store, config=config, views=views_in(text), since=since, progress=advance)
     try:
         print_result(connection, text, output_format)
     except duckdb.Error as error:

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
-from spanvet.ingest.otlp import LOGS, MAX_RECORDS, MAX_REPEATED_BYTES, TRACES, Refusals, Signal, TooLarge, Undecodable
+from spanvet.ingest.otlp import FULL, LOGS, TRACES, Limits, Refusals, Signal, TooLarge, Undecodable
 from spanvet.ingest.values import attributes, plain_map, typed_text
 from spanvet.ingest.wire import to_arrow
 from spanvet.store.schemas import SCHEMAS
@@ -36,11 +36,11 @@ class Decoded:
     refusals: Refusals
 
 
-def decode(signal: Signal, request: bytes, refusals: Refusals | None = None) -> Decoded:
+def decode(signal: Signal, request: bytes, refusals: Refusals | None = None, limits: Limits = FULL) -> Decoded:
     """The result's refusals are `refusals`, with those of this request added."""
     refusals = refusals or Refusals(signal.noun)
     try:
-        records, origins = _unwrap(signal, request)
+        records, origins = _unwrap(signal, request, limits)
     except (ValueError, DecodeError) as error:
         raise Undecodable(f"not an OTLP protobuf request for {signal.noun}s ({error})") from error
     try:
@@ -62,19 +62,24 @@ def _is_sound(signal: Signal, record: bytes) -> bool:
     return True
 
 
-def _unwrap(signal: Signal, request: bytes) -> tuple[pa.Array, pa.Table]:
+def _unwrap(signal: Signal, request: bytes, limits: Limits) -> tuple[pa.Array, pa.Table]:
     """The request's records, still encoded, and the resource and scope of each."""
     resources = to_arrow(signal.request, _as_array(request)).field(signal.nesting[0]).values
     scope_lists = resources.field(signal.nesting[1])
     scopes = scope_lists.values
     records = scopes.field(signal.nesting[2])
-    if max(len(records.values), len(scopes)) > MAX_RECORDS:
-        raise TooLarge(f"the request has more than {MAX_RECORDS:,} {signal.noun}s; send smaller batches")
+    if max(len(records.values), len(scopes)) > limits.records:
+        raise TooLarge(f"the request has more than {limits.records:,} {signal.noun}s; send smaller batches")
     owners = scope_lists.value_parent_indices()
-    _check_repeats(resources, scopes, owners, pc.list_value_length(records).to_numpy())
+    copies = np.maximum(pc.list_value_length(records).to_numpy(), 1)
+    _check_repeats((_size(resources, "resource")[owners.to_numpy()] + _size(scopes, "scope")) @ copies, limits)
     wrappers = [resources.field("resource").take(owners), resources.field("schema_url").take(owners)]
     wrappers += [scopes.field("scope"), scopes.field("schema_url")]
-    described = [_origin(*wrapper) for wrapper in zip(*(column.to_pylist() for column in wrappers), strict=True)]
+    described, size = [], 0
+    for count, *wrapper in zip(copies.tolist(), *(column.to_pylist() for column in wrappers), strict=True):
+        is_small = sum(len(part or "") for part in wrapper) < 16_384
+        described.append((_remembered_origin if is_small else _origin)(*wrapper))
+        _check_repeats(size := size + count * sum(map(len, described[-1])), limits)  # as JSON it may be far longer
     names = ["service", "resource", "scope_name", "origin"]
     origins = pa.table({name: pa.array([row[i] for row in described], pa.string()) for i, name in enumerate(names)})
     return records.values, origins.take(records.value_parent_indices())
@@ -86,18 +91,16 @@ def _as_array(request: bytes) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(ends), pa.py_buffer(request)])
 
 
-def _check_repeats(resources: pa.StructArray, scopes: pa.StructArray, owners: pa.Array, counts: Any) -> None:
+def _size(wrappers: pa.StructArray, name: str) -> Any:
+    return sum(_lengths(wrappers.field(key)).astype(np.int64) for key in (name, "schema_url"))
+
+
+def _check_repeats(size: int, limits: Limits) -> None:
     """Each row has a copy of its resource and scope, so a small request could fill the memory."""
-
-    def size(wrappers: pa.StructArray, name: str) -> Any:
-        return sum(_lengths(wrappers.field(key)).astype(np.int64) for key in (name, "schema_url"))
-
-    sizes = size(resources, "resource")[owners.to_numpy()] + size(scopes, "scope")
-    if sizes @ np.maximum(counts, 1) > MAX_REPEATED_BYTES:
+    if size > limits.repeated_bytes:
         raise TooLarge("the request's resources are too large to repeat for each of its records; send smaller batches")
 
 
-@lru_cache(256)
 def _origin(resource: bytes | None, resource_url: str, scope: bytes | None, scope_url: str) -> tuple[Any, ...]:
     owner, library = Resource.FromString(resource or b""), InstrumentationScope.FromString(scope or b"")
     described = plain_map(owner.attributes)
@@ -112,6 +115,9 @@ def _origin(resource: bytes | None, resource_url: str, scope: bytes | None, scop
     }
     service = str(described.get("service.name") or "unknown_service")
     return service, orjson.dumps(described), library.name, orjson.dumps({k: v for k, v in rest.items() if v})
+
+
+_remembered_origin = lru_cache(256)(_origin)
 
 
 def _rows(signal: Signal, encoded: pa.Array, origins: pa.Table, refusals: Refusals) -> pa.Table:

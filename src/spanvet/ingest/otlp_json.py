@@ -20,7 +20,7 @@ from google.protobuf.message import Error as ProtobufError
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans
 
 from spanvet.ingest.decode import Decoded, decode
-from spanvet.ingest.otlp import SIGNALS, TRACES, Refusals, Signal, Undecodable
+from spanvet.ingest.otlp import FULL, SIGNALS, TRACES, Limits, Refusals, Signal, TooLarge, Undecodable
 from spanvet.ingest.wire import CHILD, ENTRY, wrapped
 
 _EARLY_NAMES = {
@@ -30,6 +30,8 @@ _EARLY_NAMES = {
     "scope": ["instrumentationLibrary", "instrumentation_library"],
 }
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_HALF_ESCAPE = re.compile(rb"(?i)\\ud[89a-f]")
+_LONE_HALF = re.compile(rb"(?i)\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f]\w\w)")
 MISREAD = (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError, ProtobufError)
 
 Reader = Callable[[Any], Any]
@@ -52,8 +54,10 @@ def parse(text: bytes) -> Any:
     except orjson.JSONDecodeError:
         pass
     try:
-        whole = json.dumps(json.loads(text, parse_constant=str), ensure_ascii=False)
-        return json.loads(HALF_CHARACTER.sub("\ufffd", whole))
+        if _HALF_ESCAPE.search(text):  # no valid text has the byte ff, so it can stand for an escaped backslash
+            text.decode()
+            text = _LONE_HALF.sub(rb"\\ufffd", text.replace(b"\\\\", b"\xff")).replace(b"\xff", b"\\\\")
+        return json.loads(text.decode("utf-8-sig"), parse_constant=str)
     except json.JSONDecodeError as error:
         raise Undecodable(f"not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})") from error
     except RecursionError as error:
@@ -78,12 +82,20 @@ def holds(signal: Signal, document: Any) -> bool:
     return entries == [] or any(key in document for key in _fields(signal.request.DESCRIPTOR) if key != "batches")
 
 
-def decode_json(signal: Signal, document: Any) -> Decoded:
+def decode_json(signal: Signal, document: Any, limits: Limits = FULL) -> Decoded:
     for other in SIGNALS:
         if holds(other, document) and not holds(signal, document):
             raise Undecodable(f"the request holds {other.noun}s; send it to {other.path}")
+    listed = [document]
+    for keys in map(spellings, signal.nesting):
+        lists = (item.get(key) for item in listed if isinstance(item, dict) for key in keys)
+        listed = list(chain.from_iterable(found for found in lists if isinstance(found, list)))
+        if len(listed) > limits.records:  # before they are encoded, which takes far longer
+            raise TooLarge(f"the request has more than {limits.records:,} {signal.noun}s; send smaller batches")
     refusals = Refusals(signal.noun)
-    return decode(signal, b"".join(encode(signal, document, refusals)), refusals)
+    request = b"".join(encode(signal, document, refusals))
+    del document, listed
+    return decode(signal, request, refusals, limits)
 
 
 def encode(signal: Signal, document: Any, refusals: Refusals) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Protobuf's wire format, and protobuf to Arrow. This is the only module that calls ptars."""
+"""Protobuf's wire format, and protobuf to Arrow. Only this module and `census` call ptars."""
 
 from __future__ import annotations
 

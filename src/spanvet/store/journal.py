@@ -117,7 +117,8 @@ class Journal(ABC):
                 offset = start + size
                 continue
             following = _RECORD_START.search(content, start)
-            if (is_whole or following) and not self._files.has(aside := f"{segment}.damaged"):
+            has_wrong_length = not is_whole and _checksum(segment, table, data.slice(start)) == checksum
+            if (is_whole or following or has_wrong_length) and not self._files.has(aside := f"{segment}.damaged"):
                 self._files.write(aside, content)
                 where = self._files.locate(aside)
                 _log.warning("A record in the journal is damaged and was skipped. The segment is kept as %s.", where)
@@ -151,12 +152,19 @@ class LocalJournal(Journal):
             segment, self._segment = self._segment, None
             if segment is None or not segment.exists():
                 segment, self._unpacked = self.folder / f"{_new_segment()}.open", 0
-            with segment.open("ab") as file:
-                is_new = file.tell() == 0
-                file.write(_header(segment.stem, record[0], packed))
-                file.write(packed)
-                file.flush()
-                os.fsync(file.fileno())
+            with segment.open("ab", buffering=0) as file:
+                is_new = (start := file.tell()) == 0
+                try:
+                    for part in (_header(segment.stem, record[0], packed), packed):
+                        left = memoryview(part)
+                        while left:
+                            left = left[file.write(left) :]
+                    os.fsync(file.fileno())
+                except OSError:  # such as a full disk, which a torn file for each refused request would keep full
+                    file.truncate(start)
+                    if is_new:
+                        segment.unlink()
+                    raise
             if is_new:
                 sync(self.folder)
             self._unpacked += record[1].get_total_buffer_size()

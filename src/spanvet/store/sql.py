@@ -14,10 +14,17 @@ import duckdb
 from spanvet.bundled import bundled
 from spanvet.store.files import Address
 from spanvet.store.folder import Store
-from spanvet.store.table import Table
+from spanvet.store.table import DataFile, Table
 
 MACROS, *_STATEMENTS = re.split(r"(?=^CREATE VIEW )", (files(__package__) / "views.sql").read_text("utf-8"), flags=re.M)
 VIEWS = {statement.split()[2]: statement for statement in _STATEMENTS}
+# What makes a row recent, where that is not its `start_time`.
+_SINCE = {
+    "logs": "time >= utc({})",
+    "alarms": "raised >= utc({})",
+    "labels": "labelled_at >= utc({})",
+    "messages": "trace_id IN (SELECT trace_id FROM stored.items WHERE item = 'trace' AND start_ns >= {})",
+}
 
 
 def memory_database() -> duckdb.DuckDBPyConnection:
@@ -50,12 +57,18 @@ def explained(error: Exception) -> str:
 
 
 def files_behind(
-    store: Store, views: Collection[str], *, empty: bool = False, listed: Collection[Table] = ()
+    store: Store, views: Collection[str], *, empty: bool = False, listed: Collection[Table] = (), since_ns: int = 0
 ) -> dict[str, list[Address]]:
     """By kind of table, as of now, except for the tables that are already `listed`."""
+    # A session's items share a file, so a recent score still finds its session. A label may be on any old one.
+    dated = {"spans", "scores"} | (set() if "labels" in views else {"items"})
+
+    def is_needed(table: Table, file: DataFile) -> bool:
+        return not empty and (table.kind not in dated or (file.high["start_ns"] or 0) >= since_ns)
+
     # Derived tables are listed first, so that all they refer to is in the ones listed after them.
     return {
-        table.kind: [file.path for file in (table if table in listed else table.refresh()).files if not empty]
+        table.kind: [f.path for f in (table if table in listed else table.refresh()).files if is_needed(table, f)]
         or [table.empty_file]
         for table in (store.labels, store.runs, store.trials, store.scores, store.items(), store.spans, store.logs)
         if table.kind in tables_behind(views)
@@ -63,9 +76,17 @@ def files_behind(
 
 
 def open_views(
-    store: Store, views: Collection[str], listed_files: dict[str, list[Address]] | None = None, *, empty: bool = False
+    store: Store,
+    views: Collection[str],
+    listed_files: dict[str, list[Address]] | None = None,
+    *,
+    empty: bool = False,
+    since_ns: int = 0,
 ) -> duckdb.DuckDBPyConnection:
-    """Over the tables' files, or those that `files_behind` has listed. `empty` views have only the columns."""
+    """Over the tables' files, or those that `files_behind` has listed. `empty` views have only the columns.
+
+    With `since_ns`, a view has only the rows from then on.
+    """
     connection = memory_database()
     if isinstance(store.path, str):
         from spanvet.store.bucket import file_system
@@ -83,5 +104,10 @@ def open_views(
         connection.register("found", pa.Table.from_pylist(store.read_state("alarms").get("rows", []), ALARMS))
         connection.execute("CREATE TABLE stored.alarms AS FROM found").unregister("found")
     for view in views:
-        connection.execute(VIEWS[view])
+        statement = VIEWS[view]
+        if since_ns:
+            rows = statement.partition(" AS")[2].strip().removesuffix(";")
+            is_recent = _SINCE.get(view, "start_time >= utc({})").format(int(since_ns))
+            statement = f"CREATE VIEW {view} AS FROM ({rows}) WHERE {is_recent}"
+        connection.execute(statement)
     return connection

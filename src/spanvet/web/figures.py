@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from spanvet.checks.summary import STATUSES, over_units, rate_of
+from spanvet.checks.sums import STATUSES, over_units, rate_of
 from spanvet.monitor.metrics import HOUR_NS
 from spanvet.monitor.report import Point
 from spanvet.stats.levels import Level, level

@@ -9,7 +9,7 @@ from functools import cached_property
 import polars as pl
 
 from spanvet.checks.scope import attribute
-from spanvet.checks.summary import STATUSES
+from spanvet.checks.sums import STATUSES
 from spanvet.errors import SpanvetError
 from spanvet.labels.records import FEEDBACK
 from spanvet.store.by_session import scan_paths

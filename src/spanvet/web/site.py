@@ -21,6 +21,7 @@ from spanvet.store.files import Address
 from spanvet.web.snapshot import Reader, Snapshot
 
 _REST_SECONDS = 15
+_WATCHED_SECONDS = 600  # after the last visit; then the snapshot is dropped, and its memory with it
 _BUSY_SECONDS = 4  # after a slow reading, so that a stream of spans leaves time for the pages
 _OWN_CHANGE_SECONDS = 2
 _CHORE_REST_SECONDS = 60  # between those that nobody asked for
@@ -36,6 +37,7 @@ class Site:
         self._failure: str | None = None
         self._begun = self._finished = self._needed = 0  # readings
         self._is_wanted, self._is_closed, self._rests_until = True, False, 0.0
+        self._visited_at = time.monotonic()
         self._changed = threading.Condition()
         opened, self._spans_lock = Store(store), threading.Lock()
         self._spans, self._is_writable = opened.spans, opened.writable
@@ -55,11 +57,11 @@ class Site:
 
     def snapshot(self) -> Snapshot:
         with self._changed:
-            wanted = 0
+            wanted, self._visited_at = 0, time.monotonic()
             if time.monotonic() >= self._rests_until:
                 wanted, self._is_wanted = self._begun + 1, True
                 self._changed.notify_all()
-            self._changed.wait_for(lambda: self._finished > 0)
+            self._changed.wait_for(lambda: bool(self._latest or self._failure))
             self._changed.wait_for(lambda: self._finished >= self._needed, _OWN_CHANGE_SECONDS)
             self._changed.wait_for(lambda: self._finished >= wanted, self._patience_seconds)
             if self._failure or not self._latest:
@@ -82,6 +84,9 @@ class Site:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._is_wanted or self._is_closed, _REST_SECONDS)
+                if not self._is_wanted and time.monotonic() - self._visited_at > _WATCHED_SECONDS:
+                    self._latest, self._failure, reader = None, None, Reader(Store(self.store))
+                    self._changed.wait_for(lambda: self._is_wanted or self._is_closed)
                 if self._is_closed:
                     return
                 self._begun, self._is_wanted = self._begun + 1, False

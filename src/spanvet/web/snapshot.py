@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import polars as pl
 
 from spanvet.api import DEMO_SERVICE
-from spanvet.checks.summary import by_unit
+from spanvet.checks.sums import by_unit
 from spanvet.config import Config
 from spanvet.labels import records
 from spanvet.store import Store
