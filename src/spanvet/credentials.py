@@ -1,5 +1,6 @@
 """Tells secrets by their name and by their look. Only the standard library is used."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -42,13 +43,16 @@ _LOOKS = [
     (("://",), r"(://[^\s:/@\"']{0,200}:)[^\s/\"']{1,200}(?=@)"),
 ]
 _HINTED = [(hint, re.compile(pattern)) for hints, pattern in _LOOKS for hint in hints]
+# One character is found much faster than a word, so hints are grouped by their first that is no small letter.
+_SIGNS = {hint: next((char for char in hint.strip() if not char.islower()), hint) for hint, _ in _HINTED}
+_BY_SIGN = [(sign, [look for look in _HINTED if _SIGNS[look[0]] == sign]) for sign in dict.fromkeys(_SIGNS.values())]
 _SHORTEST_SECRET = 7  # as in pwd=123
 
 _PAIR = re.compile(r"(?<![\w-])([\w-]{2,64}+)(\\?[\"']?[ \t]?[:=][ \t]?)")
 _PAIR_VALUE = re.compile(r"\"((?:[^\"\\\n]|\\.)+)\"|'([^'\n]+)'|\\\"([^\"\n]+)\\\"|([^\s\"'\\&,;()\[\]{}<>]+)")
-_NAME_HINTS = ("pass", "secret", "cred", "key", "token", "auth", "cookie", "cv", "jwt", "otp", "pin", "pw")
+_NAME_HINTS = ("pass", "secret", "cred", "key", "token", "auth", "bearer", "cookie", "cv", "jwt", "otp", "pin", "pw")
 # For a regular expression engine to run over whole columns: what matches neither holds and names no secret.
-MAYBE_NAME = f"(?i:{'|'.join(_NAME_HINTS)}|bearer)"
+MAYBE_NAME = f"(?i:{'|'.join(_NAME_HINTS)})"
 MAYBE = "|".join([*(re.escape(hint) for hint, _ in _HINTED), rf"{MAYBE_NAME}[\w-]*\\*[\"']?\s*[:=]"])
 
 
@@ -72,6 +76,10 @@ class Secrets:
         if verdict is None:
             return isinstance(value, str) and _RANDOM.fullmatch(value) is not None
         return verdict and value is not None and not isinstance(value, bool)
+
+    def is_harmless(self, name: str) -> bool:
+        """Whether no value of this name is a secret."""
+        return self._verdict(name) is False
 
     def _judge(self, name: str) -> bool | None:
         """None for a `key` that may as well be a dictionary's: its value decides."""
@@ -106,16 +114,18 @@ class Secrets:
             kept = found[1] if found.lastindex else ""
             return kept + mask(found[0][len(kept) :])
 
-        for hint, pattern in _HINTED:
-            if hint in text:
-                text = pattern.sub(masked, text)
+        for sign, looks in _BY_SIGN:
+            if sign in text:
+                for hint, pattern in looks:
+                    if hint in text:
+                        text = pattern.sub(masked, text)
         return self._scrub_pairs(text, mask) if self.may_name_one(text) else text
 
     def _scrub_pairs(self, text: str, mask: Callable[[str], str]) -> str:
         pieces, done, read = [], 0, 0
         for pair in _PAIR.finditer(text):
             name, sign = pair.groups()
-            if pair.start() < read or self._verdict(name) is False:
+            if pair.start() < read or self.is_harmless(name):
                 continue
             if not (found := _PAIR_VALUE.match(text, pair.end())):
                 continue
@@ -129,3 +139,32 @@ class Secrets:
             elif is_bare and not is_prose:
                 read = found.end()  # reading it again for each pair inside it would take quadratic time
         return "".join(pieces) + text[done:]
+
+
+_USUAL = Secrets()
+_SHORTEST_KNOWN = 8  # a shorter value, such as "true", may stand in a message by chance
+_ADDRESS = re.compile(r"(\w://)(?:[^\s/'\"]*@)?([^\s/?#'\"]*)[^\s'\"]*")
+
+
+def without_secrets(message: str, known: Iterable[str] = ()) -> str:
+    """A message that quotes others, fit to show or store.
+
+    It loses what looks like a secret, the `known` ones, and the values of the environment's secret variables.
+    """
+    own = [value for name, value in os.environ.items() if _USUAL.named(name, value) and not value.startswith("/")]
+    for secret in sorted({*map(str.strip, known), *map(str.strip, own)}, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_KNOWN:
+            message = message.replace(secret, MASK)
+    return _USUAL.scrub(message)
+
+
+def hosts_only(message: str) -> str:
+    """With each address cut to its host, since a login, a path or a query may be the secret."""
+    return _ADDRESS.sub(r"\1\2", message)
+
+
+def is_variable(name: str) -> bool:
+    """Whether this is the name of an environment variable, and not a key that was put in its place."""
+    words = name.split("_")
+    is_random = any(len(word) >= 12 and re.search(r"\d\D|[a-z][A-Z]{2}", word) for word in words)
+    return re.fullmatch(r"[A-Za-z_]\w*", name, re.A) is not None and not is_random and _USUAL.scrub(name) == name

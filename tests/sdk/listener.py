@@ -99,6 +99,8 @@ class Listener:
 
         class Service(service.TraceServiceServicer):
             def Export(self, request, context):
+                if listener.statuses and listener.statuses.pop(0) == 401:
+                    context.abort(grpc.StatusCode.UNAUTHENTICATED, "no")
                 listener.take(request, "grpc", dict(context.invocation_metadata()))
                 return messages.ExportTraceServiceResponse()
 

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanvet
+from spanvet.credentials import MASK, Secrets
 from spanvet.sdk._capture import Capture
-from spanvet.sdk._secrets import MASK, Secrets
 
 ARGUMENTS, RESULT = "gen_ai.tool.call.arguments", "gen_ai.tool.call.result"
 RANDOM = "f3A9x" * 8  # made up, as are all the keys here

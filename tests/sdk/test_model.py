@@ -130,7 +130,7 @@ def test_usage_is_kept_when_content_is_not(traced):
     traced.configure(capture_content=False)
     list(spanvet.model(lambda messages: (chunk for chunk in scripted.CHAT_STREAM))(QUESTION))
     assert traced.one()["gen_ai.usage.input_tokens"] == 100
-    assert not traced.saw("A1")
+    assert not traced.saw("order_id")
     assert not traced.saw("shipped")
 
 

@@ -67,6 +67,24 @@ def test_the_standard_variable_is_ours_if_the_application_exports_elsewhere(run,
     assert not listener.spans
 
 
+@pytest.mark.parametrize("init_first", [True, False])
+def test_the_backend_of_a_provider_that_is_not_global_gets_no_content(run, listener, new_listener, init_first):
+    theirs, private = new_listener(), THEIR_PROVIDER.replace("trace.set_tracer_provider(provider)", "")
+    own_span = "        provider.get_tracer('theirs').start_span('own').end()"
+    done = run((init() + private if init_first else private + init()) + WORK + own_span, **their_variables(theirs))
+    assert [span.name for span in theirs.spans] == ["own"]
+    assert listener.saw("Ann Private")
+    assert "x-their-key" not in listener.requests[0]["headers"]
+    assert "SPANVET_ENDPOINT" in done.stderr
+
+
+def test_an_exporter_that_hides_its_address_is_taken_to_use_the_standard_one(run, listener, new_listener):
+    theirs = new_listener()
+    hiding = THEIR_PROVIDER.replace("OTLPSpanExporter()", "(e := OTLPSpanExporter(), vars(e).pop('_endpoint'))[0]")
+    run(hiding + init() + WORK, **their_variables(theirs))
+    assert (len(theirs.spans), theirs.saw("Ann Private"), listener.saw("Ann Private")) == (2, False, True)
+
+
 def test_content_is_shared_on_request(run, listener, new_listener):
     theirs = new_listener()
     run(THEIR_PROVIDER + init("share_content=True") + WORK, SPANVET_ENDPOINT=listener.url, **their_variables(theirs))

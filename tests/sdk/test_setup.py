@@ -97,7 +97,7 @@ def test_variables_that_turn_tracing_off(run, listener, env):
 )
 def test_ways_to_write_the_endpoint(monkeypatch, endpoint, url, grpc):
     monkeypatch.setattr("os.environ", {})
-    destination = choose_route(Settings(endpoint=endpoint), ()).destination
+    destination = choose_route(Settings(endpoint=endpoint)).destination
     assert (destination.url, destination.grpc) == (url, grpc)
 
 
@@ -111,7 +111,7 @@ def test_ways_to_write_the_endpoint(monkeypatch, endpoint, url, grpc):
 )
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(SpanvetError, match=message):
-        choose_route(settings, ())
+        choose_route(settings)
 
 
 def test_a_second_init_changes_only_what_it_names(run, listener, new_listener):
@@ -215,14 +215,14 @@ def test_an_overloaded_receiver_is_asked_again_before_the_exit(run, listener):
 
 
 def test_a_refused_batch_is_reported(run, listener):
-    listener.statuses = [401]
+    listener.statuses = [403]
     done = run(f"{ONE_SPAN}; assert not spanvet.flush(); assert spanvet.flush()")
     assert "could not send 1 span(s)" in done.stderr
-    assert "401" in done.stderr
+    assert "403" in done.stderr
 
 
 def test_fewer_spans_are_held_while_exports_fail(run, listener):
-    listener.statuses = [401]
+    listener.statuses = [403]
     script = f"{ONE_SPAN}; spanvet.flush(); [spanvet.step(abs)(n) for n in range(50)]"
     done = run(script, OTEL_BSP_MAX_QUEUE_SIZE="100", OTEL_BSP_SCHEDULE_DELAY="60000")
     assert len(listener.spans) == 10

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 _INJECTED = re.compile(
@@ -12,6 +13,7 @@ _INJECTED = re.compile(
     r"|(Async)?CallbackManager\w*)\b"
 )
 _FRAMEWORKS_WITH_A_CONTEXT = ("mcp", "fastmcp", "llama_index", "workflows")
+_class_of = attrgetter("__class__")  # unlike `type`, it sees through a proxy
 
 
 @lru_cache(maxsize=1024)
@@ -48,10 +50,13 @@ class Parameters:
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments that were passed. Defaults are left out, and `**kwargs` stand under their own names."""
         arguments = dict(zip(self._positional, args, strict=False))
-        if rest := args[len(self._positional) :]:
-            arguments[self._rest] = list(rest)
-        return {
-            name: value
-            for name, value in (arguments | kwargs).items()
-            if name not in self._injected and not _is_injected(value.__class__)
-        }
+        if len(args) > len(self._positional):
+            arguments[self._rest] = list(args[len(self._positional) :])
+        arguments |= kwargs
+        if self._injected or any(map(_is_injected, map(_class_of, arguments.values()))):
+            return {
+                name: value
+                for name, value in arguments.items()
+                if name not in self._injected and not _is_injected(_class_of(value))
+            }
+        return arguments

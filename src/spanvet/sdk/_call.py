@@ -1,46 +1,25 @@
 """One call of a decorated function, from the start of its span to the end."""
 
-import functools
 import os
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context, create_key
 
 from spanvet.sdk._arguments import Parameters
 from spanvet.sdk._capture import Copier
-from spanvet.sdk._processor import Processor, Record
-from spanvet.sdk._sender import log
+from spanvet.sdk._faults import guarded
+from spanvet.sdk._processor import Processor
 from spanvet.sdk.sealing import guard, state
 from spanvet.sdk.sealing.tools import Tool
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 IN_CALL = create_key("spanvet.call")
-_reported: set[tuple[str, type]] = set()
-
-
-def guarded(function: Callable[P, R]) -> Callable[P, R | None]:
-    """A fault in tracing is logged, once, and never reaches the application."""
-
-    @functools.wraps(function)
-    def attempt(*args: P.args, **kwargs: P.kwargs) -> R | None:
-        try:
-            return function(*args, **kwargs)
-        except RecursionError:  # the application is at its limit, and logging would fail as well
-            return None
-        except Exception as error:
-            if (fault := (function.__qualname__, type(error))) not in _reported:
-                _reported.add(fault)
-                log.warning("spanvet could not record part of a span: %s in %s", fault[1].__name__, fault[0])
-                log.debug("The cause", exc_info=True)
-            return None
-
-    return attempt
+_TEXTS_AT_ONCE = 64
 
 
 class Target:
@@ -72,25 +51,27 @@ class Target:
 
 
 class Call:
-    """Records a plain step. Subclasses say what an agent, a tool and a model record instead."""
+    """Records a plain step. Subclasses say what an agent, a tool and a model record instead.
+
+    A `take_` method runs in the caller, which waits for it. It may leave the rest to the sending thread.
+    """
 
     processor: ClassVar[Processor | None] = None
     span_kind = trace.SpanKind.INTERNAL
     follows_returned_streams = False
     _suspended: ClassVar[set["Call"]] = set()
 
+    is_stream = False
+    _copier: Copier | None = None
+    _last_item_ns: int | None = None
+    _has_ended = False
+
     def __init__(
         self, processor: Processor, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], parent: Context
     ) -> None:
         name, facts = self.describe(target, args, kwargs)
-        span = processor.tracer.start_span(name, parent, self.span_kind, facts)
-        self.context = trace.set_span_in_context(span, Context({**parent, IN_CALL: True}))
-        self.record = Record(processor, span, facts)
-        self.is_stream = False
-        self.items: list[Any] = []
-        self._copier: Copier | None = None
-        self._last_item_ns: int | None = None
-        self._has_ended = False
+        self.record = processor.start_span(name, parent, self.span_kind, facts)
+        self.context = trace.set_span_in_context(self.record.span, cast(Context, {**parent, IN_CALL: True}))
         if self.record.captures:
             self._read_arguments(target, args, kwargs)
 
@@ -102,7 +83,7 @@ class Call:
         secrets = self.record.capture.secrets
         return secrets is not None and secrets.named(name, value)
 
-    def read_input(self, arguments: dict[str, Any]) -> None:
+    def take_input(self, arguments: dict[str, Any]) -> None:
         if arguments:
             (name, first), *others = arguments.items()
             is_plain = not others and isinstance(first, str) and not self.is_secret(name, first)
@@ -112,10 +93,23 @@ class Call:
         if result is not None:
             self.record.add_content("spanvet.output", result)
 
-    def read_item(self, item: Any) -> None:
-        """Copy it now: the application may change it before the stream ends."""
+    def take_texts(self, pieces: list[str]) -> None:
+        self.record.add_content(self._keep_items, pieces)
+
+    def take_item(self, item: Any) -> None:
+        self.record.add_content(self.keep_item, item)
+
+    def take_stream_end(self, result: Any) -> None:
+        self.pass_on_texts()
+        self.record.add_content(self.read_stream_end, result)
+
+    def _keep_items(self, items: list[Any]) -> None:
+        for item in items:
+            self.keep_item(item)
+
+    def keep_item(self, item: Any) -> None:
         self._copier = self._copier or Copier(self.record.capture, self.record.capture.limit)
-        if not self.record.captures or not self._copier.has_room(len(self.items)):
+        if not self._copier.has_room(len(self.items)):
             return
         if isinstance(item, str):  # masked once it is joined, as a secret may come in pieces
             self._copier.spend(len(item) + 1)
@@ -130,17 +124,31 @@ class Call:
 
     @guarded
     def _read_arguments(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.read_input(target.parameters.named(args, kwargs))
+        self.take_input(target.parameters.named(args, kwargs))
 
     def begin_stream(self) -> None:
         self.is_stream = True
+        self.items: list[Any] = []
+        self.texts: list[str] = []  # they cannot change, so they are taken many at a time
         self._last_item_ns = time.time_ns()
         self._suspended.add(self)
 
-    @guarded
     def yielded(self, item: Any) -> None:
         self._last_item_ns = time.time_ns()
-        self.read_item(item)
+        if type(item) is str and len(self.texts) < _TEXTS_AT_ONCE:
+            self.texts.append(item)
+        elif not self._has_ended:
+            self._pass_on(item)
+
+    @guarded
+    def _pass_on(self, item: Any) -> None:
+        self.pass_on_texts()
+        self.take_item(item)
+
+    def pass_on_texts(self) -> None:
+        if texts := self.texts:
+            self.texts = []
+            self.take_texts(texts)
 
     @guarded
     def end(self, result: Any = None, error: BaseException | None = None, *, abandoned: bool = False) -> None:
@@ -154,7 +162,7 @@ class Call:
             if error is not None and _is_failure(error):
                 self._read_error(error)
             if self.is_stream:
-                self.read_stream_end(result)
+                self.take_stream_end(result)
             elif error is None and not abandoned:
                 self.read_output(result)
         finally:
@@ -166,6 +174,7 @@ class Call:
         record.facts["error.type"] = name
         record.error_message = ""
         if record.captures:
+            record.settle()
             message = record.capture.text(_message_of(error))
             stack = record.capture.text("".join(traceback.format_exception(error)))
             record.error_message = message or name

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import json
 import math
 import pathlib
@@ -11,7 +12,7 @@ import uuid
 from collections.abc import AsyncIterable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from spanvet.sdk._secrets import MASK, Secrets
+from spanvet.credentials import MASK, Secrets
 
 MAX_VALUE_CHARS = 1_000_000
 _MAX_DEPTH = 40
@@ -47,11 +48,12 @@ def parsed(value: Any) -> Any:
 class Capture:
     """Copies the values of one span. A secret that was masked by name is also masked where a later value repeats it."""
 
+    truncated = False
+    _echoes: frozenset[str] = frozenset()
+
     def __init__(self, secrets: Secrets | None, limit: int) -> None:
         self.secrets = secrets
         self.limit = limit
-        self.truncated = False
-        self._echoes: set[str] = set()
 
     def text(self, value: object, *, by_name: bool = True, newest_first: bool = False) -> str:
         """A string as plain text, anything else as JSON, in at most `limit` characters.
@@ -69,7 +71,7 @@ class Capture:
 
     def hide(self, value: object) -> str:
         if isinstance(value, str) and len(value) >= _SHORTEST_ECHO and value != MASK and len(self._echoes) < 100:
-            self._echoes.add(value)
+            self._echoes |= {value}
         return MASK
 
     def scrub(self, text: str) -> str:
@@ -88,6 +90,7 @@ class Copier:
         self._secrets = capture.secrets if by_name else None
         self._room = room
         self._reserve = room // 10
+        self._harmless_keys: set[str] = set()
         self._path: list[int] = []
         self._object_depth = 0
 
@@ -126,6 +129,11 @@ class Copier:
             self._path.pop()
 
     def _string(self, text: str) -> str:
+        if len(text) <= _SHORT_TEXT < self._room - self._reserve and text[:1] not in "{[":
+            clean = self._capture.scrub(text)
+            if clean is text:  # by far the most usual case
+                self._room -= len(text)
+                return text
         room = max(self._room - self._reserve, min(self._room, _SHORT_TEXT), 0)
         head = text[: room + _SCRUB_MARGIN]
         clean = self._capture.scrub(self._mask_json(head) if head[:1] in "{[" else head)
@@ -151,9 +159,13 @@ class Copier:
     def _mapping(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
         copy: dict[str, Any] = {}
         for key, value in mapping.items():
-            if not self.has_room(len(copy)):
+            if self._room <= self._reserve and not self.has_room(len(copy)):
                 break
             self._room -= _NODE_CHARS
+            if type(key) is str and key in self._harmless_keys:
+                self._room -= len(key)
+                copy[key] = self.copy(value)
+                continue
             name = self._name(key)
             is_secret = self._secrets is not None and self._secrets.named(name, value)
             copy[name] = self._capture.hide(value) if is_secret else self.copy(value)
@@ -162,6 +174,8 @@ class Copier:
     def _name(self, key: object) -> str:
         if type(key) is str and len(key) < _SHORTEST_KEY_LOOK:
             self._room -= len(key)
+            if self._secrets is None or self._secrets.is_harmless(key):
+                self._harmless_keys.add(key)
             return key
         name = self.copy(key)
         return name if isinstance(name, str) else _dumps(name)
@@ -169,7 +183,7 @@ class Copier:
     def _list(self, items: Iterable[Any]) -> list[Any]:
         copy: list[Any] = []
         for item in items:
-            if not self.has_room(len(copy)):
+            if self._room <= self._reserve and not self.has_room(len(copy)):
                 break
             copy.append(self.copy(item))
         return copy
@@ -183,20 +197,8 @@ class Copier:
 
     def _other(self, value: Any) -> Any:
         kind: Any = type(value)
-        if isinstance(value, enum.Enum):
-            return self.copy(value.value)
-        if isinstance(value, str):
-            return self._string(str.__str__(value))
-        if isinstance(value, int | float):
-            return self.copy(int(value) if isinstance(value, int) else float(value))
-        if isinstance(value, bytes | bytearray | memoryview):
-            return f"<{len(value)} bytes>"
-        if isinstance(value, datetime.date | datetime.time):
-            return value.isoformat()
-        if isinstance(value, _AS_TEXT):
-            return self._string(str(value))
-        if (fields := _declared_fields(value)) is not None:
-            return self.copy(fields["root"]) if fields.keys() == {"root"} else self._mapping(fields)
+        if (plain := value.plain if kind is StandIn else stand_in(value)) is not NotImplemented:
+            return self._mapping(plain) if type(plain) is dict else self.copy(plain)
         if isinstance(value, Mapping):
             return self._mapping(value)
         if isinstance(value, Sequence | Set):
@@ -223,11 +225,44 @@ class Copier:
             self._object_depth -= 1
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class StandIn:
+    """Takes the place of an object, even as a key or in a set."""
+
+    plain: Any
+
+
+def stand_in(value: Any) -> Any:
+    """What is recorded for an object that is a single value or has declared fields. Otherwise NotImplemented."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, (int, float)):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return f"<{len(value)} bytes>"
+    if isinstance(value, (datetime.date, datetime.time)):
+        return value.isoformat()
+    if isinstance(value, _AS_TEXT):
+        return str(value)
+    if (fields := _declared_fields(value)) is None:
+        return NotImplemented
+    return fields["root"] if len(fields) == 1 and "root" in fields else fields
+
+
+@functools.lru_cache(maxsize=1024)
+def _dataclass_fields(kind: type) -> tuple[str, ...] | None:
+    if not dataclasses.is_dataclass(kind):
+        return None
+    return tuple(field.name for field in dataclasses.fields(kind) if field.repr)
+
+
 def _declared_fields(value: Any) -> dict[str, Any] | None:
     """The fields of a dataclass, pydantic model, named tuple or database row, less those kept out of its repr."""
-    kind = type(value)
-    if dataclasses.is_dataclass(kind):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind) if field.repr}
+    kind: Any = type(value)
+    if (names := _dataclass_fields(kind)) is not None:
+        return {name: getattr(value, name, None) for name in names}
     if hasattr(kind, "__pydantic_fields__"):
         shown = {name for name, field in kind.__pydantic_fields__.items() if field.repr and not field.exclude}
         return {name: item for name, item in vars(value).items() if name in shown} | (value.__pydantic_extra__ or {})

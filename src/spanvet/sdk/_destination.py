@@ -1,17 +1,20 @@
 """Choose where spans go, and keep captured content away from the application's own backends."""
 
+import re
 import socket
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.util.re import parse_env_headers
 
 from spanvet.errors import SpanvetError
-from spanvet.sdk._settings import Settings, from_env
+from spanvet.sdk._settings import TOKEN_VARIABLE, Settings, from_env, otlp_variable
+
+if TYPE_CHECKING:
+    from spanvet.sdk._http import Connection
 
 HTTP_PORT, GRPC_PORT = 4318, 4317
 _TRACES_PATH = "/v1/traces"
@@ -20,12 +23,8 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 Backend = tuple[str, int]
 
 
-def _otlp_variable(name: str) -> str:
-    return from_env(f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}")
-
-
 def _env_headers() -> Mapping[str, str]:
-    return parse_env_headers(_otlp_variable("HEADERS"), liberal=True)
+    return parse_env_headers(otlp_variable("HEADERS"), liberal=True)
 
 
 def _host_and_port(url: str) -> tuple[str, int]:
@@ -45,10 +44,11 @@ def _backend(url: str) -> Backend:
 
 @dataclass(frozen=True)
 class Destination:
-    url: str
-    grpc: bool
-    headers: Mapping[str, str]
-    takes_env_headers: bool
+    url: str = field(repr=False)
+    grpc: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    takes_env_headers: bool = False
+    is_spanvets: bool = True  # false if only OpenTelemetry's variable names it
 
     def __str__(self) -> str:
         return "{}:{}".format(*_host_and_port(self.url))  # a URL may hold a password
@@ -71,6 +71,21 @@ class Destination:
         own = {name.lower(): value for name, value in self.headers.items()}
         return {**_env_headers(), **own} if self.takes_env_headers else own
 
+    def refusal(self) -> str:
+        """What to do about a 401."""
+        if not self.is_spanvets:
+            return (
+                "it wants a token (401). If it is spanvet's receiver, name it with SPANVET_ENDPOINT: the token goes to"
+                " no other address."
+            )
+        problem = "refuses this token" if "authorization" in self.all_headers() else "wants a token"
+        return f"it {problem} (401). Set {TOKEN_VARIABLE} to the receiver's, or pass spanvet.init(token=...)."
+
+    def connect(self) -> "Connection":
+        from spanvet.sdk._http import Connection
+
+        return Connection(is_local=self.is_local, has_authorization="authorization" in self.all_headers())
+
     def new_exporter(self) -> SpanExporter:
         headers = self.all_headers()
         if self.grpc:
@@ -84,16 +99,7 @@ class Destination:
 
         # The exporter always reads the variable; a header set to None is not sent.
         headers = dict.fromkeys(_env_headers()) | headers
-        exporter = http.OTLPSpanExporter(self.url, headers=headers)
-        return without_proxy(exporter) if self.is_local else exporter
-
-
-def without_proxy(exporter: SpanExporter) -> SpanExporter:
-    """HTTP_PROXY must not carry local traffic off the machine."""
-    for part in _parts(exporter):
-        if hasattr(part, "trust_env"):
-            part.trust_env = False
-    return exporter
+        return http.OTLPSpanExporter(self.url, headers=headers, session=self.connect())
 
 
 @dataclass(frozen=True)
@@ -105,21 +111,22 @@ class Route:
     notice: str = ""
 
 
-def choose_route(settings: Settings, neighbours: tuple[SpanProcessor, ...]) -> Route:
-    """`neighbours` are the application's own span processors.
+def choose_route(settings: Settings, beside: Sequence[Iterable[str]] = (), anywhere: Iterable[str] = ()) -> Route:
+    """The application's own endpoints: for each processor `beside` ours, and those of providers `anywhere`.
 
     An endpoint given to spanvet by name is always used. The standard variable and the default port are used only if
     the application does not export there itself, for then they mean the application's backend.
     """
-    exports = [_backends_of(processor) for processor in neighbours]
-    taken = set().union(*exports)
+    exports = [set(map(_backend, endpoints)) for endpoints in beside]
+    reached = set().union(*exports)  # these get our spans from the application
+    taken = reached.union(map(_backend, anywhere))
     route = Route(None, settings.share_content)
     if not settings.sends:
         return route
 
     if named := settings.endpoint or from_env("SPANVET_ENDPOINT"):
         destination = _destination(named, settings, taken)
-        if _backend(destination.url) not in taken or settings.share_content:
+        if _backend(destination.url) not in reached or settings.share_content:
             return replace(route, destination=destination)
         if all(backends == {_backend(destination.url)} for backends in exports):
             return Route(destination, shares_content=True)  # nobody else sees it, and both copies are then alike
@@ -131,8 +138,8 @@ def choose_route(settings: Settings, neighbours: tuple[SpanProcessor, ...]) -> R
 
     if from_env("OTEL_TRACES_EXPORTER").lower() == "none":
         return route
-    first = _destination(_otlp_variable("ENDPOINT"), settings, taken, standard=True)
-    if _backend(first.url) not in taken:
+    first = _destination(otlp_variable("ENDPOINT"), settings, taken, standard=True)
+    if _backend(first.url) not in (reached if settings.share_content else taken):
         return replace(route, destination=first)
     if settings.share_content:
         return route
@@ -153,11 +160,11 @@ def _destination(endpoint: str, settings: Settings, taken: set[Backend], *, stan
     if not backend[0] or ("://" in endpoint and not endpoint.lower().startswith(("http://", "https://"))):
         shown = endpoint.rpartition("@")[2]
         raise SpanvetError(f"The endpoint {shown!r} is not an address such as 'http://localhost:{HTTP_PORT}'.")
-    variable = _otlp_variable("ENDPOINT")
+    variable = otlp_variable("ENDPOINT")
     meant_for = {_backend(variable)} if variable else taken
     env_applies = not meant_for or backend in meant_for  # else the headers hold another backend's key
 
-    protocol = (settings.protocol or (_otlp_variable("PROTOCOL") if env_applies else "")).lower()
+    protocol = (settings.protocol or (otlp_variable("PROTOCOL") if env_applies else "")).lower()
     if protocol not in ("", "grpc", "http", "http/protobuf", "http/json"):
         raise SpanvetError(f"Unknown OTLP protocol {protocol!r}; use 'http/protobuf' or 'grpc'.")
     grpc = protocol == "grpc" or (not protocol and bool(endpoint) and _host_and_port(endpoint)[1] == GRPC_PORT)
@@ -168,22 +175,16 @@ def _destination(endpoint: str, settings: Settings, taken: set[Backend], *, stan
     is_complete = standard and from_env("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
     if not grpc and not is_complete:
         url = url.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
-    return Destination(url, grpc, settings.headers or {}, env_applies)
+    is_spanvets = not standard or backend == _backend(f"localhost:{HTTP_PORT}")
+    headers = {**(_authorization(settings) if is_spanvets else {}), **(settings.headers or {})}
+    return Destination(url, grpc, headers, env_applies, is_spanvets)
 
 
-def _backends_of(processor: SpanProcessor) -> set[Backend]:
-    """OpenTelemetry has no public way to ask where a processor exports to."""
-    endpoints = (getattr(part, "_endpoint", None) for part in _parts(processor) if isinstance(part, SpanExporter))
-    return {_backend(endpoint) for endpoint in endpoints if isinstance(endpoint, str)}
-
-
-def _parts(whole: object, depth: int = 8) -> Iterator[Any]:
-    """A processor or exporter, and those it is built from, down to the HTTP session."""
-    yield whole
-    if not depth:
-        return
-    for value in list(getattr(whole, "__dict__", {}).values()):
-        for part in value[:16] if isinstance(value, tuple | list) else (value,):
-            is_plumbing = type(part).__name__.endswith(("Processor", "Exporter", "HTTPClient", "Transport", "Session"))
-            if is_plumbing or isinstance(part, SpanProcessor | SpanExporter):
-                yield from _parts(part, depth - 1)
+def _authorization(settings: Settings) -> dict[str, str]:
+    token = from_env(TOKEN_VARIABLE) if settings.token is None else settings.token.strip()
+    if not re.fullmatch(r"[!-~]*", token):  # the HTTP client's own complaint would quote it
+        source = TOKEN_VARIABLE if settings.token is None else "The token"
+        raise SpanvetError(
+            f"{source} has a space or a character outside ASCII. Give the token alone, without 'Bearer'."
+        )
+    return {"authorization": f"Bearer {token}"} if token else {}

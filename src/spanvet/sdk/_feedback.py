@@ -1,8 +1,6 @@
 """Send users' thumbs to the receiver from a background thread."""
 
 import atexit
-import json
-import logging
 import os
 import threading
 import time
@@ -13,10 +11,11 @@ from urllib.parse import urlsplit
 from uuid import UUID
 
 from opentelemetry import trace
-from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, Context, attach, set_value
 
 from spanvet.sdk._call import Call
 from spanvet.sdk._destination import GRPC_PORT, HTTP_PORT, Destination, choose_route
+from spanvet.sdk._faults import log
+from spanvet.sdk._sender import leave_thread_untraced
 from spanvet.sdk._session import current_session
 from spanvet.sdk._settings import Settings, from_env
 from spanvet.sdk.sealing import state
@@ -24,8 +23,6 @@ from spanvet.sdk.sealing import state
 _MOST_WAITING, _AT_ONCE, _COMMENT_CHARS = 10_000, 20, 4000
 _PAUSES_SECONDS = (0.2, 1, 4, 15)
 _EXIT_SECONDS = 3
-
-log = logging.getLogger("spanvet")
 
 
 def feedback(
@@ -62,7 +59,7 @@ def feedback(
             "user": user,
             "comment": capture.text(comment) if comment and settings.captures else None,
         }
-        route = Call.processor.route if Call.processor else choose_route(settings, ())
+        route = Call.processor.route if Call.processor else choose_route(settings)
         if route.destination:
             _Outbox.current.put(
                 route.destination, {key: str(value) for key, value in given.items() if value is not None}
@@ -100,7 +97,7 @@ class _Outbox:
                 log.warning("spanvet could not send all thumbs before the exit. Is `spanvet serve` running?")
 
     def _run(self) -> None:
-        attach(set_value(_SUPPRESS_INSTRUMENTATION_KEY, True, Context()))
+        leave_thread_untraced()
         while True:
             with self._lock:
                 if not self._waiting:
@@ -112,21 +109,22 @@ class _Outbox:
             self._send(destination, thumbs)
 
     def _send(self, destination: Destination, thumbs: list[dict[str, str]]) -> None:
-        from urllib.error import HTTPError
-
         for pause in (*_PAUSES_SECONDS, None):
             try:
-                return _post(destination, thumbs)
+                status = _post(destination, thumbs)
+                reason = destination.refusal() if status == 401 else f"HTTP Error {status}"
             except Exception as error:
-                status = error.code if isinstance(error, HTTPError) else 503
-                if status == 400 and len(thumbs) > 1:  # one bad thumb must not cost the others
-                    for thumb in thumbs:
-                        self._send(destination, [thumb])
-                    return None
-                if pause is None or status not in (408, 429, 502, 503, 504):
-                    return self._warn(destination, str(error))
-                time.sleep(pause)
-        return None
+                status, reason = 503, str(error)
+            if status < 300:
+                return
+            if status == 400 and len(thumbs) > 1:  # one bad thumb must not cost the others
+                for thumb in thumbs:
+                    self._send(destination, [thumb])
+                return
+            if pause is None or status not in (408, 429, 502, 503, 504):
+                self._warn(destination, reason)
+                return
+            time.sleep(pause)
 
     def _warn(self, destination: Destination, reason: str) -> None:
         if time.monotonic() - self._warned_at > 60:
@@ -134,19 +132,15 @@ class _Outbox:
             log.warning("spanvet could not send thumbs to %s: %s", destination, reason)
 
 
-def _post(destination: Destination, thumbs: list[dict[str, Any]]) -> None:
-    """The receiver takes thumbs on its HTTP port only."""
-    import urllib.request
-
+def _post(destination: Destination, thumbs: list[dict[str, Any]]) -> int:
+    """Returns the status. The receiver takes thumbs on its HTTP port only."""
     address = urlsplit(destination.url if "://" in destination.url else f"http://{destination.url}")
     if destination.grpc and address.port == GRPC_PORT:
         address = address._replace(netloc=address.netloc.replace(f":{GRPC_PORT}", f":{HTTP_PORT}"))
     url = address._replace(path=address.path.rstrip("/").removesuffix("/v1/traces") + "/v1/feedback").geturl()
-    request = urllib.request.Request(url, json.dumps(thumbs).encode(), {"Content-Type": "application/json"})
-    for name, value in destination.all_headers().items():
-        request.add_unredirected_header(name, value)
-    proxies = urllib.request.ProxyHandler({} if destination.is_local else None)
-    urllib.request.build_opener(proxies).open(request, timeout=10).close()
+    headers = destination.all_headers()
+    with destination.connect() as connection:
+        return connection.post(url, json=thumbs, headers=headers, timeout=10, allow_redirects=False).status_code
 
 
 _Outbox()

@@ -8,10 +8,12 @@ from types import ModuleType
 
 
 def after_import(name: str, callback: Callable[[], object]) -> None:
-    """Call back now if the module is imported, else when it is. Only the first callback for a module waits."""
+    """Call back now if the module is imported, else when it is."""
     if name in sys.modules:
         callback()
-    elif not any(isinstance(finder, _AfterImport) and finder.name == name for finder in sys.meta_path):
+    elif waiting := [finder for finder in sys.meta_path if isinstance(finder, _AfterImport) and finder.name == name]:
+        waiting[0].callbacks[callback] = None
+    else:
         sys.meta_path.insert(0, _AfterImport(name, callback))
 
 
@@ -20,7 +22,7 @@ class _AfterImport:
 
     def __init__(self, name: str, callback: Callable[[], object]) -> None:
         self.name = name
-        self._callback = callback
+        self.callbacks = {callback: None}  # in order, and each once
         self._is_searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -37,7 +39,8 @@ class _AfterImport:
             def run_and_call_back(module: ModuleType) -> None:
                 run(module)
                 if module.__name__ == name:  # one loader may serve many modules
-                    self._callback()
+                    for callback in list(self.callbacks):
+                        callback()
 
             spec.loader.exec_module = run_and_call_back  # type: ignore[method-assign]
         return spec

@@ -9,25 +9,28 @@ from typing import Any
 
 from opentelemetry import trace
 
-from spanvet.sdk._call import guarded
+from spanvet.sdk._call import Call
 from spanvet.sdk._capture import parsed
+from spanvet.sdk._faults import guarded
 from spanvet.sdk._imports import after_import
 from spanvet.sdk._openai_repairs import repair
-from spanvet.sdk._processor import CONTENT, Processor, Record
+from spanvet.sdk._processor import Processor
 from spanvet.sdk._provider import FollowingTracer
+from spanvet.sdk._record import CONTENT, Record
 from spanvet.sdk._settings import CAPTURE_VARIABLE
 
 _INSTRUMENTATION = "opentelemetry.instrumentation.genai.openai"
 
 
-def trace_openai(processor: Processor) -> None:
+def trace_openai() -> None:
     """Instrument the client now if it is imported, else when it is: importing it takes long."""
-    after_import("openai", lambda: _instrument(processor))
+    if Call.processor and Call.processor.settings.trace_openai:
+        after_import("openai", _instrument)
 
 
 @guarded
-def _instrument(processor: Processor) -> None:
-    if not processor.settings.trace_openai or _is_left_to_the_application():
+def _instrument() -> None:
+    if not (processor := Call.processor) or not processor.settings.trace_openai or _is_left_to_the_application():
         return
     instrumentor = importlib.import_module(_INSTRUMENTATION).OpenAIInstrumentor()
     repair(_INSTRUMENTATION)
@@ -71,7 +74,7 @@ class _PrivateTracer(FollowingTracer):
         self._processor = processor
 
     def start_span(self, *args: Any, **kwargs: Any) -> trace.Span:
-        return _PrivateSpan(Record(self._processor, super().start_span(*args, **kwargs)))
+        return _PrivateSpan(self._processor.new_record(super().start_span(*args, **kwargs), {}))
 
 
 class _PrivateSpan(trace.NonRecordingSpan):
@@ -103,6 +106,7 @@ class _PrivateSpan(trace.NonRecordingSpan):
         if status.is_ok:
             self._record.span.set_status(status)
         else:  # the server's message may quote the prompt or the key
+            self._record.settle()
             shown = status.description if self._record.captures else None
             self._record.error_message = self._record.capture.text(shown or "")
 

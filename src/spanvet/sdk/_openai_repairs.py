@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from spanvet.sdk._call import guarded
+from spanvet.sdk._faults import guarded
 from spanvet.sdk._messages import get
 
 

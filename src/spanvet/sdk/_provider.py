@@ -10,6 +10,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
+from spanvet.sdk._faults import log
 from spanvet.sdk._settings import from_env
 
 _MAX_ATTRIBUTES = 10_000  # some libraries spend several attributes on each message, and pass the usual 128
@@ -41,9 +42,7 @@ class FollowingTracer(trace.Tracer):
     def _tracer(self) -> trace.Tracer:
         provider = self._provider_in_use()
         if self._known is None or self._known[0] is not provider:
-            get_tracer: Any
-            get_tracer = provider.get_own_tracer if isinstance(provider, OwnProvider) else provider.get_tracer
-            self._known = provider, get_tracer(*self._scope)
+            self._known = provider, tracer_of(provider, *self._scope)
         return self._known[1]
 
     def start_span(self, *args: Any, **kwargs: Any) -> trace.Span:
@@ -56,14 +55,11 @@ class FollowingTracer(trace.Tracer):
 class OwnProvider(TracerProvider):
     def __init__(self, resource: Resource) -> None:
         is_limited = from_env("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "OTEL_ATTRIBUTE_COUNT_LIMIT")
+        self.limits = SpanLimits(max_span_attributes=None if is_limited else _MAX_ATTRIBUTES)
         super().__init__(
-            resource=Resource.create(resource.attributes),
-            id_generator=UnseededIds(),
-            span_limits=SpanLimits(max_span_attributes=None if is_limited else _MAX_ATTRIBUTES),
+            resource=Resource.create(resource.attributes), id_generator=UnseededIds(), span_limits=self.limits
         )
         self._in_use: trace.TracerProvider = self
-
-    get_own_tracer = TracerProvider.get_tracer
 
     def get_tracer(
         self,
@@ -80,12 +76,18 @@ class OwnProvider(TracerProvider):
         """Be the global provider until the application sets its own.
 
         `set_tracer_provider` works once in a process, so calling it here would cut the application off from its
-        own backend. The API has no public way to hold the place.
+        own backend. The API has no public way to hold the place, and without the private one it is left empty.
         """
+        if not (hasattr(trace, "_set_tracer_provider") and hasattr(trace, "_TRACER_PROVIDER")):
+            log.warning(
+                "With this version of OpenTelemetry, spanvet gets other libraries' spans only if the application sets"
+                " a tracer provider before it calls spanvet.init()."
+            )
+            return
         set_provider = trace._set_tracer_provider
 
-        def set_and_follow(tracer_provider: trace.TracerProvider, log: bool) -> None:
-            set_provider(tracer_provider, log)
+        def set_and_follow(*args: Any, **kwargs: Any) -> None:
+            set_provider(*args, **kwargs)
             if (chosen := trace.get_tracer_provider()) is not self._in_use:
                 on_replaced(chosen)
                 if can_be_joined(chosen):
@@ -93,6 +95,13 @@ class OwnProvider(TracerProvider):
 
         trace._TRACER_PROVIDER = self
         trace._set_tracer_provider = set_and_follow
+
+
+def tracer_of(provider: trace.TracerProvider, *scope: Any) -> trace.Tracer:
+    """One that stays with this provider."""
+    if isinstance(provider, OwnProvider):
+        return TracerProvider.get_tracer(provider, *scope)
+    return provider.get_tracer(*scope)
 
 
 def can_be_joined(provider: trace.TracerProvider) -> bool:

@@ -191,4 +191,7 @@ class Reply:
             self._capture.truncated = True
             return
         self._room -= len(text)
-        self._blocks.setdefault(choice, {}).setdefault(key, _Block(kind)).pieces.append(text)
+        try:
+            self._blocks[choice][key].pieces.append(text)
+        except KeyError:
+            self._blocks.setdefault(choice, {})[key] = _Block(kind, pieces=[text])

@@ -4,18 +4,17 @@ import os
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Any
 
+from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext
 
 from spanvet import marks
 from spanvet.sampling import SCALE, randomness, threshold
+from spanvet.sdk._record import CONVERSATION_ID, Outgoing
 
-_SESSION_KEYS = ("gen_ai.conversation.id", "session.id")
+_SESSION_KEYS = (CONVERSATION_ID, "session.id")
 _MAX_TRACES = 50_000
 _MAX_WAITING_SPANS = 10_000
-
-Sized = tuple[Any, int]  # an outgoing span, and the length of its texts
 
 
 @dataclass
@@ -23,7 +22,7 @@ class _Trace:
     is_decided: bool = False
     random: int | None = None  # None once decided: it is sent as it is
     threshold: int = 0
-    waiting: list[Sized] = field(default_factory=list)
+    waiting: list[Outgoing] = field(default_factory=list)
 
     @property
     def is_dropped(self) -> bool:
@@ -43,27 +42,25 @@ class SessionSampler:
         self._traces: OrderedDict[int, _Trace] = OrderedDict()
         self._waiting = 0
 
-    def note(self, span: Any, share: float) -> None:
-        """Decides the span's trace, if the span names a session."""
+    def note(self, span: ReadableSpan, session_id: str, share: float) -> None:
+        """Decides the span's trace, if the span is in a session or names one."""
         attributes = span.attributes or {}
-        if name := next((str(attributes[key]) for key in _SESSION_KEYS if attributes.get(key, "") != ""), None):
+        named = (str(attributes[key]) for key in _SESSION_KEYS if attributes.get(key, "") != "")
+        if name := session_id or next(named, None):
             with self._lock:
                 self._decide(span.context.trace_id, name, share)
 
     def drops(self, trace_id: int) -> bool:
         return (trace := self._traces.get(trace_id)) is not None and trace.is_dropped
 
-    def passed(self, span: Any, size: int, share: float) -> list[Sized]:
+    def passed(self, span: Outgoing, share: float) -> list[Outgoing]:
         """Takes a span that has ended, and returns those that are to be sent now."""
-        self.note(span, share)
         with self._lock:
             trace = self._trace(span.context.trace_id)
-            trace.waiting.append((span, size))
+            trace.waiting.append(span)
             self._waiting += 1
-            if span.parent is None:
-                self._decide(
-                    span.context.trace_id, f"{span.context.trace_id:032x}", share
-                )  # it is a session of its own
+            if span.parent is None:  # it is a session of its own
+                self._decide(span.context.trace_id, f"{span.context.trace_id:032x}", share)
             elif span.parent.is_remote or self._waiting > _MAX_WAITING_SPANS:
                 trace.is_decided = True  # its session may be one that is kept
             found = self._release(trace) if trace.is_decided else []
@@ -83,13 +80,13 @@ class SessionSampler:
         elif not trace.is_decided:
             trace.is_decided, trace.random, trace.threshold = True, randomness(session_id), threshold(share)
 
-    def _release(self, trace: _Trace) -> list[Sized]:
+    def _release(self, trace: _Trace) -> list[Outgoing]:
         spans, trace.waiting = trace.waiting, []
         self._waiting -= len(spans)
         if trace.is_dropped:
             return []
         if trace.random is not None:
-            for span, _ in spans:
+            for span in spans:
                 span.context = _marked(span.context, trace.random, trace.threshold)
         return spans
 

@@ -7,17 +7,21 @@ waiting spans, builds requests of any size, cannot say whether a flush arrived, 
 import logging
 import math
 import os
+import re
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import cast
 
-from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, Context, attach, set_value
+from opentelemetry import context
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from spanvet.sdk._destination import Destination
+from spanvet.sdk._faults import log
+from spanvet.sdk._record import Outgoing
 from spanvet.sdk._settings import number_from_env
 
 _MAX_WAITING_SPANS = 100_000
@@ -30,8 +34,13 @@ _EXPORTER_LOGGERS = (
     "opentelemetry.exporter.otlp.proto.http.trace_exporter",
     "opentelemetry.exporter.otlp.proto.grpc.exporter",
 )
+_UNAUTHORIZED = re.compile(r"code: (401|StatusCode.UNAUTHENTICATED)")  # the exporters say so in their log alone
 
-log = logging.getLogger("spanvet")
+
+def leave_thread_untraced() -> None:
+    """For our own requests. The public `suppress_instrumentation` sets the same two keys, but is slow to import."""
+    keys = "suppress_instrumentation", getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
+    context.attach(context.Context(dict.fromkeys(keys, True)))
 
 
 class Sender:
@@ -40,7 +49,7 @@ class Sender:
     def __init__(self, find_destination: Callable[[], Destination | None]) -> None:
         self._find_destination = find_destination
         self._delay_seconds = number_from_env("OTEL_BSP_SCHEDULE_DELAY", default=1000) / 1000
-        self._max_waiting = number_from_env("OTEL_BSP_MAX_QUEUE_SIZE", default=_MAX_WAITING_SPANS)
+        self._max_waiting = max(number_from_env("OTEL_BSP_MAX_QUEUE_SIZE", default=_MAX_WAITING_SPANS), 1)
         self._batch_size = max(number_from_env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", default=512), 1)
         self._reset()
         self._connect()  # now, so that the background thread imports nothing while the application forks
@@ -56,13 +65,15 @@ class Sender:
 
     def _reset(self) -> None:
         """Also runs in a forked child, which must neither resend its parent's spans nor share its connection."""
-        self._changed = threading.Condition()  # re-entrant: the garbage collector may end a span at any point
-        self._waiting: deque[tuple[ReadableSpan, int]] = deque()
+        self.is_behind = False  # callers then format their own content, so that a burst cannot outrun the thread
+        self._lock = threading.RLock()  # the garbage collector may end a span at any point
+        self._changed = threading.Condition(self._lock)
+        self._waiting: deque[Outgoing] = deque()
         self._waiting_chars = 0
         self._accepted = self._settled = self._delivered = self._flush_through = 0
         self._lost = self._lost_at_last_flush = self._lost_reported = 0
         self._reported_at = -math.inf
-        self._is_failing = False
+        self._is_failing = self._is_refusal_reported = False
         self._trouble = self._loss_reason = ""
         self._thread: threading.Thread | None = None
         self._destination: Destination | None = None
@@ -76,17 +87,15 @@ class Sender:
 
             Finalize(None, self.drain, exitpriority=0)  # its children skip atexit
 
-    def put(self, span: ReadableSpan, chars: int) -> None:
-        with self._changed:
+    def put(self, span: Outgoing) -> None:
+        with self._lock:
             if self._thread is None:
                 self._start()
-            share = 0.1 if self._is_failing else 1  # an outage must not cost the application much memory
-            is_full = (
-                len(self._waiting) >= share * self._max_waiting or self._waiting_chars >= share * _MAX_WAITING_CHARS
-            )
-            if not is_full:
-                self._waiting.append((span, chars))
-                self._waiting_chars += chars
+            load = max(len(self._waiting) / self._max_waiting, self._waiting_chars / _MAX_WAITING_CHARS)
+            self.is_behind = load >= 0.25
+            if load < (0.1 if self._is_failing else 1):  # an outage must not cost the application much memory
+                self._waiting.append(span)
+                self._waiting_chars += span.size
                 self._accepted += 1
                 if len(self._waiting) in (1, self._batch_size):
                     self._changed.notify_all()
@@ -132,32 +141,37 @@ class Sender:
             return self._changed.wait_for(lambda: self._settled >= goal, timeout_seconds)
 
     def _run(self) -> None:
-        attach(set_value(_SUPPRESS_INSTRUMENTATION_KEY, True, Context()))  # our own requests are not traced
+        leave_thread_untraced()
         while True:
             batch, through = self._next_batch()
-            delivered = self._export(batch)
-            with self._changed:
-                self._is_failing = not delivered
-                if delivered:
-                    self._delivered += len(batch)
-                elif through > self._settled:  # else they were given up and counted
-                    self._lose(len(batch), self._trouble or "the export failed")
-                self._settled = max(self._settled, through)
-                self._changed.notify_all()
-            self._report()
+            through -= len(batch)
+            for request in _requests(batch):
+                through += len(request)
+                self._settle(len(request), through, delivered=self._export(request))
 
-    def _next_batch(self) -> tuple[list[ReadableSpan], int]:
+    def _settle(self, count: int, through: int, *, delivered: bool) -> None:
+        with self._changed:
+            self._is_failing = not delivered
+            if delivered:
+                self._delivered += count
+                self._trouble, self._is_refusal_reported = "", False
+            elif through > self._settled:  # else they were given up and counted
+                self._lose(count, self._trouble or "the export failed")
+            self._settled = max(self._settled, through)
+            self._changed.notify_all()
+        self._report()
+
+    def _next_batch(self) -> tuple[list[Outgoing], int]:
         """The batch, and how many spans are settled once it is."""
-        batch: list[ReadableSpan] = []
+        batch: list[Outgoing] = []
         with self._changed:
             self._changed.wait_for(lambda: self._waiting)
             self._changed.wait_for(self._is_due, self._delay_seconds)
             room = _MAX_BATCH_CHARS
-            while self._waiting and len(batch) < self._batch_size and (not batch or self._waiting[0][1] <= room):
-                span, chars = self._waiting.popleft()
-                batch.append(span)
-                room -= chars
-                self._waiting_chars -= chars
+            while self._waiting and len(batch) < self._batch_size and room > 0:
+                batch.append(span := self._waiting.popleft())
+                room -= span.size
+                self._waiting_chars -= span.size
             return batch, self._accepted - len(self._waiting)
 
     def _is_due(self) -> bool:
@@ -172,29 +186,48 @@ class Sender:
             self._destination, self._exporter = destination, exporter
         return self._exporter
 
-    def _export(self, batch: list[ReadableSpan]) -> bool:
+    def _export(self, batch: list[Outgoing]) -> bool:
         try:
             exporter = self._connect()
-            if exporter and batch and exporter.export(batch) is not SpanExportResult.SUCCESS:
-                return False
+            return not exporter or exporter.export(cast(list[ReadableSpan], batch)) is SpanExportResult.SUCCESS
         except Exception as error:
             self._trouble = repr(error)
             return False
-        self._trouble = ""
-        return True
 
     def _absorb(self, record: logging.LogRecord) -> bool:
         """Our exporter logs every retry. Keep its first complaint as the reason for one warning of our own."""
         if threading.current_thread() is not self._thread:
             return True
         if record.levelno >= logging.WARNING:
-            self._trouble = self._trouble or record.getMessage()
+            message = record.getMessage()
+            self._trouble = message if _UNAUTHORIZED.search(message) else self._trouble or message
         return False
 
     def _report(self, *, now: bool = False) -> None:
         with self._changed:
             count = self._lost - self._lost_reported
-            if not count or (not now and time.monotonic() - self._reported_at < _WARN_EVERY_SECONDS):
+            is_refusal = self._is_failing and _UNAUTHORIZED.search(self._trouble) is not None
+            is_due = now or time.monotonic() - self._reported_at >= _WARN_EVERY_SECONDS
+            if not count or (self._is_refusal_reported if is_refusal else not is_due):
                 return
             self._lost_reported, self._reported_at = self._lost, time.monotonic()
-        log.warning("spanvet could not send %d span(s) to %s: %s", count, self._destination, self._loss_reason)
+            self._is_refusal_reported = is_refusal
+        if is_refusal and self._destination:
+            log.warning("spanvet drops all spans for %s: %s", self._destination, self._destination.refusal())
+        else:
+            log.warning("spanvet could not send %d span(s) to %s: %s", count, self._destination, self._loss_reason)
+
+
+def _requests(batch: list[Outgoing]) -> Iterator[list[Outgoing]]:
+    """Finishes the spans, and only then knows their true size."""
+    request: list[Outgoing] = []
+    room = _MAX_BATCH_CHARS
+    for span in batch:
+        chars = span.finish() or 0
+        if request and chars > room:
+            yield request
+            request, room = [], _MAX_BATCH_CHARS
+        request.append(span)
+        room -= chars
+    if request:
+        yield request

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from uuid import UUID
 
-from opentelemetry.context import Context, attach, create_key, get_value, set_value
+from opentelemetry.context import Context, attach, create_key, get_current, set_value
 
 from spanvet.sdk._capture import well_formed
 
@@ -26,7 +26,7 @@ class Session(AbstractContextManager[None]):
 
 
 def current_session(context: Context | None = None) -> Session | None:
-    found = get_value(_KEY, context)
+    found = (get_current() if context is None else context).get(_KEY)
     return found if isinstance(found, Session) else None
 
 

@@ -7,17 +7,22 @@ from functools import cached_property
 
 from opentelemetry.sdk.resources import Resource
 
+from spanvet.credentials import Secrets
 from spanvet.errors import SpanvetError
 from spanvet.sampling import parse_share
 from spanvet.sdk._capture import MAX_VALUE_CHARS, Capture
-from spanvet.sdk._secrets import Secrets
 
 CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+TOKEN_VARIABLE = "SPANVET_SEND_TOKEN"
 
 
 def from_env(*names: str) -> str:
     """The first of these variables that is set and not empty."""
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
+
+
+def otlp_variable(name: str) -> str:
+    return from_env(f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}")
 
 
 def number_from_env(*names: str, default: int) -> int:
@@ -35,7 +40,8 @@ class Settings:
     version: str | None = None
     endpoint: str | None = None
     protocol: str | None = None
-    headers: Mapping[str, str] | None = None
+    headers: Mapping[str, str] | None = field(default=None, repr=False)
+    token: str | None = field(default=None, repr=False)
     capture_content: bool | None = None
     share_content: bool = False
     mask: bool | tuple[str, ...] = True

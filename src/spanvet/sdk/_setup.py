@@ -8,9 +8,11 @@ from typing import Any, cast
 from uuid import UUID
 
 from opentelemetry import trace
+from opentelemetry.context import get_current
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanvet.sampling import parse_share
+from spanvet.sdk import _neighbours
 from spanvet.sdk._call import Call
 from spanvet.sdk._openai import trace_openai as start_tracing_openai
 from spanvet.sdk._processor import Processor
@@ -30,6 +32,7 @@ def init(
     endpoint: str | None = None,
     protocol: str | None = None,
     headers: Mapping[str, str] | None = None,
+    token: str | None = None,
     capture_content: bool | None = None,
     share_content: bool | None = None,
     mask: bool | Iterable[str] | None = None,
@@ -48,6 +51,7 @@ def init(
         endpoint: The receiver. Default: `SPANVET_ENDPOINT`, the OTLP variables, then `http://localhost:4318`.
         protocol: `http/protobuf` (the default) or `grpc`.
         headers: Sent with every export.
+        token: What the receiver asks of senders. Default: `SPANVET_SEND_TOKEN`.
         capture_content: False records no arguments, results, messages or error texts.
         share_content: True lets the application's other exporters see the captured content too.
         mask: More names to mask besides the usual secrets, or False to mask nothing.
@@ -66,6 +70,7 @@ def init(
         "endpoint": endpoint,
         "protocol": protocol,
         "headers": headers and dict(headers),
+        "token": token,
         "capture_content": capture_content,
         "share_content": share_content,
         "mask": _names(mask),
@@ -82,17 +87,16 @@ def init(
                     processor.sender.drain()  # what has been recorded goes where it was meant to
                 processor.configure(settings, processor.provider)
         else:
-            processor = _start(Settings(**given))
-    if processor.settings.trace_openai:
-        start_tracing_openai(processor)
+            _start(Settings(**given))
+    start_tracing_openai()
 
 
 def trace_for_run() -> None:
     """Trace the decorated functions and the `openai` client, also if the application has not called `init`."""
     with _lock:
-        processor = Call.processor or _start(Settings(sends=False))
-    if processor.settings.trace_openai:
-        start_tracing_openai(processor)
+        if Call.processor is None:
+            _start(Settings(sends=False))
+    start_tracing_openai()
 
 
 def flush(timeout_seconds: float = 10.0) -> bool:
@@ -109,7 +113,8 @@ def end_session(id: str | int | UUID | None = None) -> None:
     """Say that a session is over, by default the current one, so that `spanvet serve` scores it without waiting."""
     with session(id):
         if Call.processor and current_session():
-            Call.processor.tracer.start_span("end_session", attributes={"spanvet.session.ended": True}).end()
+            facts = {"spanvet.session.ended": True}
+            Call.processor.start_span("end_session", get_current(), trace.SpanKind.INTERNAL, facts).end()
 
 
 def _names(names: bool | Iterable[str] | None) -> bool | tuple[str, ...] | None:
@@ -118,8 +123,9 @@ def _names(names: bool | Iterable[str] | None) -> bool | tuple[str, ...] | None:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _start(settings: Settings) -> Processor:
+def _start(settings: Settings) -> None:
     settings.new_capture()  # a bad limit is reported here, not at the first call
+    _neighbours.watch()
     existing = trace.get_tracer_provider()
     own = None if can_be_joined(existing) else OwnProvider(settings.resource)
     processor = Processor(settings, own or existing)
@@ -134,7 +140,6 @@ def _start(settings: Settings) -> Processor:
         own.stand_in(on_replaced=join)
     carry_context_into_threads()
     Call.processor = processor
-    return processor
 
 
 @atexit.register  # at import, so that it runs after the application's own exit handlers

@@ -10,7 +10,8 @@ from typing import Any
 
 from opentelemetry.context import Context, attach, detach, get_current
 
-from spanvet.sdk._call import Call, Target, guarded
+from spanvet.sdk._call import Call, Target
+from spanvet.sdk._faults import guarded
 
 Start = Callable[[], Call | None]
 

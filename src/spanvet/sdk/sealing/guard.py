@@ -1,24 +1,27 @@
 """Stop an agent before it can execute a tool that is not decorated: when its model is offered one, or asks for one."""
 
 import functools
+import importlib
+import inspect
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from spanvet.sdk._imports import after_import
 from spanvet.sdk._messages import get, get_list, get_text
-from spanvet.sdk.sealing.state import Halted, Seal, current
+from spanvet.sdk.sealing.state import Halted, Lab, Process, Seal, current
 from spanvet.sdk.sealing.tools import Tool
 
 # What sends a request, and the attribute of a request that has its body.
 _SENDERS = {
-    "httpx": (("Client", "AsyncClient"), "send", "_content"),
-    "httpx2": (("Client", "AsyncClient"), "send", "_content"),
+    "httpx": (("Client", "AsyncClient"), "send", "content"),
+    "httpx2": (("Client", "AsyncClient"), "send", "content"),
     "requests.sessions": (("Session",), "send", "body"),
     "urllib.request": (("OpenerDirector",), "open", "data"),
 }
-_CLIENTS = ("openai._base_client", "anthropic._base_client", "groq._base_client")  # all parse replies in one place
+_CLIENTS = ("openai", "anthropic", "groq")  # all parse replies in one place
 _PROMPTS = ("messages", "input", "contents", "prompt", "model")
 _AROUND_CALLS = ("choices", "message", "delta", "output", "content", "content_block", "item", "response")
 _CALLS = ("function_call", "custom_tool_call", "tool_use", "tool_call")
@@ -101,18 +104,44 @@ def _watch_requests(module: str) -> None:
 
     def look(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for value in (*args[1:], *kwargs.values()):
-            _check_body(getattr(value, attribute, value if isinstance(value, bytes) else None))
+            body = None
+            with suppress(RuntimeError):  # httpx: the body is a stream, which must not be read
+                body = getattr(value, attribute, value if isinstance(value, bytes) else None)
+            _check_body(body)
 
     for owner in owners:
         _before(getattr(sys.modules[module], owner), method, look)
 
 
 def _watch_replies(module: str) -> None:
-    client = sys.modules[module].BaseClient
+    """These clients have no public hook that sees each parsed reply, and each piece of a stream."""
+    client = importlib.import_module(f"{module}._base_client").BaseClient
+    if "data" not in inspect.signature(client._process_response_data).parameters:
+        raise AttributeError("data")
     _before(client, "_process_response_data", lambda _, kwargs: check_reply(kwargs.get("data")))
+
+
+def _watch_or_refuse(watch: Callable[[str], None], module: str) -> None:
+    """The import goes on in any case: outside a run, the application must not notice."""
+    try:
+        watch(module)
+    except (AttributeError, ImportError):
+        Process.unwatched.add(module.partition(".")[0])
+        if (seal := current()) and seal.lab and (reason := blind_spot(seal.lab)):
+            seal.lab.refuse(reason)
+
+
+def blind_spot(lab: Lab) -> str | None:
+    """Why the run must not go on, if a client has changed so that it cannot be watched."""
+    if not Process.unwatched or lab.safe is True:
+        return None
+    return (
+        f"spanvet cannot watch this version of {', '.join(sorted(Process.unwatched))} for tools that are not "
+        "decorated. Update spanvet, or pass --safe if such tools may really execute."
+    )
 
 
 def watch_clients() -> None:
     for modules, watch in ((_SENDERS, _watch_requests), (_CLIENTS, _watch_replies)):
         for module in modules:
-            after_import(module, functools.partial(watch, module))
+            after_import(module, functools.partial(_watch_or_refuse, watch, module))

@@ -35,6 +35,13 @@ def _arm() -> None:
     Process.is_armed = True
 
 
+def _prepare(lab: Lab) -> None:
+    _arm()
+    spans.processor()  # now, before two threads could each make one
+    if reason := guard.blind_spot(lab):
+        raise SpanvetError(reason)
+
+
 def allow_test_mode(is_allowed: bool) -> None:
     Process.allows_test_mode = is_allowed
     if is_allowed:
@@ -48,8 +55,7 @@ def sealed(lab: Lab) -> Iterator[None]:
         raise SpanvetError("Another test run is under way in this process. Start this one when it has ended.")
     disabled = os.environ.pop(_DISABLED, None)
     try:
-        _arm()
-        spans.processor()  # now, before two threads could each make one
+        _prepare(lab)
         Process.lab, os.environ[VARIABLE] = lab, describe(Seal(lab))
         yield
     finally:
@@ -100,11 +106,10 @@ def enter(description: str) -> None:
     """Seal this process for good, as `describe` says."""
     from spanvet.sdk._setup import trace_for_run
 
-    _arm()
-    spans.processor()
-    lab, folder, *ids = json.loads(description)
-    Process.lab = Lab(*lab)
-    Process.own = Seal(Process.lab, Stubs.read(Path(folder)) if folder else Stubs(), *ids)
+    fields, folder, *ids = json.loads(description)
+    _prepare(lab := Lab(*fields))
+    Process.lab = lab
+    Process.own = Seal(lab, Stubs.read(Path(folder)) if folder else Stubs(), *ids)
     os.environ[VARIABLE] = description
     os.environ.pop(_DISABLED, None)
     trace_for_run()

@@ -16,9 +16,9 @@ from opentelemetry.sdk.trace import export, sampling
 from spanvet import marks
 from spanvet.sdk._call import Call
 from spanvet.sdk._capture import MAX_VALUE_CHARS
-from spanvet.sdk._destination import Destination, Route, without_proxy
+from spanvet.sdk._destination import Destination, Route
 from spanvet.sdk._imports import after_import
-from spanvet.sdk._processor import Processor
+from spanvet.sdk._processor import TAKEN_OVER_BY, Processor
 from spanvet.sdk._provider import UnseededIds
 from spanvet.sdk._settings import Settings
 from spanvet.sdk.sealing import guard
@@ -32,6 +32,7 @@ _LOG_PACKAGES = {  # and their exporters: since OpenTelemetry 1.46, and before
     "opentelemetry.sdk.logs": "opentelemetry.exporter.otlp.proto.http.log_exporter",
     "opentelemetry.sdk._logs": "opentelemetry.exporter.otlp.proto.http._log_exporter",
 }
+_diverted_loggers: set[type] = set()
 
 
 class RunProcessor(Processor):
@@ -39,12 +40,12 @@ class RunProcessor(Processor):
 
     _followed: Settings | None = None
 
-    def _choose_route(self, settings: Settings, processors: tuple[sdk.SpanProcessor, ...]) -> Route:
+    def _choose_route(self, settings: Settings, provider: trace.TracerProvider) -> Route:
         return Route(None, shares_content=False)
 
     def _destination(self) -> Destination | None:
         lab = Process.lab
-        return Destination(f"{lab.endpoint}/v1/traces", False, {}, False) if lab and not lab.is_over else None
+        return Destination(f"{lab.endpoint}/v1/traces") if lab and not lab.is_over else None
 
     def follow(self) -> None:
         if Call.processor and (theirs := Call.processor.settings) is not self._followed:
@@ -72,16 +73,17 @@ class _Diverter(sdk.SpanProcessor):
 
     def __init__(self, seal: Seal, lab: Lab, theirs: Any) -> None:
         self._seal, self._lab, self._theirs = seal, lab, theirs
-        self.recorder = processor()
+        self._recorder = processor()
 
     def on_start(self, span: sdk.Span, parent_context: Context | None = None) -> None:
+        setattr(span, TAKEN_OVER_BY, self._recorder)
         self._seal.open_spans.add(span.get_span_context().span_id)
         self._theirs.on_start(span, parent_context)
-        self.recorder.on_start(span, parent_context)
+        self._recorder.on_start(span, parent_context)
 
     def on_end(self, span: sdk.ReadableSpan) -> None:
         if not self._lab.is_over:
-            self.recorder.on_end(span)
+            self._recorder.on_end(span)
         self._seal.open_spans.discard(span.context.span_id)
         # Some libraries say only now that the span was a tool's. This call is past, but no other follows.
         guard.check(self._seal, _tools_in(span.attributes), "The agent has executed {}")
@@ -113,6 +115,8 @@ def divert() -> None:
         tracer = copy.copy(tracer)
         tracer.sampler = sampling.ALWAYS_ON
         if lab := seal.lab:
+            if not all(hasattr(tracer, name) for name in ("span_processor", "id_generator")):
+                lab.refuse("With this version of OpenTelemetry, spanvet cannot keep a test's spans from your backend.")
             attributes = kwargs.get("attributes") or (args[1] if len(args) > 1 else None) or {}
             seal = cast(Seal, claimed()) if any(key in attributes for key in _STEP_KEYS) else seal
             guard.check(seal, _tools_in(attributes), "The agent is about to execute {}")
@@ -126,7 +130,7 @@ def divert() -> None:
     for exporting in (export.BatchSpanProcessor, export.SimpleSpanProcessor):  # Logfire exports a span as it starts
         _silence(exporting)
     for package in _LOG_PACKAGES:
-        after_import(f"{package}._internal", functools.partial(_divert_logs, package))
+        after_import(package, functools.partial(_divert_logs, package))
 
 
 def _silence(exporting: Any) -> None:
@@ -141,12 +145,17 @@ def _silence(exporting: Any) -> None:
 
 def _divert_logs(package: str) -> None:
     """Some libraries record messages as log records. The run gets those; other records go nowhere."""
-    logger = sys.modules[f"{package}._internal"].Logger
+    logger = sys.modules[package].Logger
+    if logger in _diverted_loggers:  # the old package is now another name for the new
+        return
+    _diverted_loggers.add(logger)
     emit = logger.emit
 
     @functools.wraps(emit)
     def emit_diverted(self: Any, *args: Any, **kwargs: Any) -> None:
         if (seal := current()) and seal.lab:
+            if not hasattr(self, "_multi_log_record_processor"):  # it would reach the application's backend
+                return
             self = copy.copy(self)
             self._multi_log_record_processor = _log_sink(package, seal.lab)
         emit(self, *args, **kwargs)
@@ -156,8 +165,9 @@ def _divert_logs(package: str) -> None:
 
 @functools.lru_cache(1)
 def _log_sink(package: str, lab: Lab) -> Any:
-    exporter = importlib.import_module(_LOG_PACKAGES[package]).OTLPLogExporter(f"{lab.endpoint}/v1/logs")
-    sink = importlib.import_module(f"{package}.export").SimpleLogRecordProcessor(without_proxy(exporter))
+    url = f"{lab.endpoint}/v1/logs"
+    exporter = importlib.import_module(_LOG_PACKAGES[package]).OTLPLogExporter(url, session=Destination(url).connect())
+    sink = importlib.import_module(f"{package}.export").SimpleLogRecordProcessor(exporter)
     send = sink.on_emit
 
     def send_messages(emitted: Any) -> None:

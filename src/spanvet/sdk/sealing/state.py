@@ -71,6 +71,7 @@ class Process:
 
     is_armed = False  # false in production, where nothing else here is looked at
     allows_test_mode = False
+    unwatched: ClassVar[set[str]] = set()  # imported clients in which the guard could not be placed
     lab: Lab | None = None  # the current run's, or the last one's
     own: Seal | None = None  # in a process that was started for a case
     threads: ClassVar[WeakKeyDictionary[threading.Thread, Lab]] = WeakKeyDictionary()  # started by sealed code

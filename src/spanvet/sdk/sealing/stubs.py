@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from spanvet.sdk._secrets import MASK
+from spanvet.credentials import MASK
 
 # As in a dataset: `args`, and one of `result`, `error` and `timeout`. A recorded one has its `tool`.
 Answer = dict[str, Any]
