@@ -16,7 +16,9 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.sdk.trace import TracerProvider
 
 import spanvet
+from spanvet.ingest.decode import decode
 from spanvet.ingest.otlp import TRACES
+from spanvet.store import Store
 from support import START_NS, any_value, request, span
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -94,10 +96,20 @@ def call(server, body, signal=TRACES, **options):
         return signal.response.FromString(channel.unary_unary(f"/{signal.service}/Export")(body, **options))
 
 
+def journal_of(*span_names):
+    """A segment with a record for each name, and where each record ends."""
+    journal, ends = Store(create=True).journal, []
+    for name in span_names:
+        journal.append("spans", decode(TRACES, named(name).SerializeToString()).rows)
+        ends.append(journal.size())
+    (segment,) = journal.folder.iterdir()
+    return segment, ends
+
+
 @contextmanager
-def serving(*options):
+def serving(*options, prefix=()):
     """Runs `spanvet serve` on free ports. Yields its process, with `http_port` and `grpc_port`."""
-    command = [sys.executable, "-m", "spanvet", "serve", "--http-port", "0", "--grpc-port", "0", *options]
+    command = [*prefix, sys.executable, "-m", "spanvet", "serve", "--http-port", "0", "--grpc-port", "0", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = process.stderr.readline()

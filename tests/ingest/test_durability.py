@@ -18,8 +18,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from ingest.kit import PROTOBUF, column, named, names, post, serving
-from spanvet.ingest.decode import decode
+from ingest.kit import PROTOBUF, column, journal_of, named, names, post, serving
 from spanvet.ingest.otlp import TRACES
 from spanvet.ingest.server import Server
 from spanvet.store import Store
@@ -56,16 +55,6 @@ def test_the_commands_options_reach_the_receiver():
     with serving("--allow-host", "otel.example.com", "--max-request-mib", "1") as server:
         assert post(server.http_port, named("a"), headers={"Host": "otel.example.com"}).status == 200
         assert post(server.http_port, bytes(2**20 + 1)).status == 413
-
-
-def journal_of(*span_names):
-    """A segment with a record for each name, and where each record ends."""
-    journal, ends = Store(create=True).journal, []
-    for name in span_names:
-        journal.append("spans", decode(TRACES, named(name).SerializeToString()).rows)
-        ends.append(journal.size())
-    (segment,) = journal.folder.iterdir()
-    return segment, ends
 
 
 @pytest.mark.parametrize("kept", [1, 19, 20, 500])
@@ -124,7 +113,7 @@ def test_the_answer_waits_for_the_fsync_of_the_record_and_of_a_new_segments_fold
 def test_a_segment_outlives_the_sync_of_its_rows_and_of_their_commit(monkeypatch):
     segment, _ = journal_of("a")
     store, fsync, synced = Store(), os.fsync, []
-    folder = store.spans.refresh().folder
+    folder = store.spans.refresh().folder.address
 
     def noting_fsync(descriptor):
         fsync(descriptor)

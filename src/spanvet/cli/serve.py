@@ -70,6 +70,8 @@ def command(
     from spanvet.ingest.access import READ, Access, Tls
     from spanvet.ingest.server import Server
     from spanvet.labels import feedback
+    from spanvet.monitor.lag import Lag
+    from spanvet.store.tidy import if_free
     from spanvet.web import Pages
     from spanvet.worker import Supervisor
 
@@ -79,7 +81,7 @@ def command(
     os.environ.pop(READ, None)  # the checks and agents that the worker starts have no use for it
     stopped = stop_on_signal()
     opened = open_store(store, config, create=True)
-    supervisor = Supervisor(opened, Path(config or "spanvet.yaml"))
+    supervisor = Supervisor(opened, settings := Path(config or "spanvet.yaml"))
     pages = Pages(opened.path, Path(config) if config else None, tokens=access.read)
     with (
         pages,
@@ -88,12 +90,15 @@ def command(
             host,
             http_port,
             grpc_port,
+            config=settings,
+            lags=Lag(opened),
             access=access,
             allowed_hosts=allowed_hosts,
             pages=pages,
-            routes=[feedback.route(opened.path)],
+            routes=[feedback.route(opened.path, settings)],
             max_request_bytes=max_request_mib << 20,
         ) as server,
+        if_free(opened.lock("serving")) as is_first,
     ):
         scheme, address = "https" if access.tls else "http", f"[{host}]" if ":" in host else host
         http, grpc = f"{scheme}://{address}:{server.http_port}", f"{address}:{server.grpc_port}"
@@ -104,4 +109,6 @@ def command(
         click.echo(f"The pages are at {scheme}://{local}:{server.http_port}/, {readers}", err=True)
         if not server.is_on_loopback and not access.tls:
             click.echo("Tokens and spans cross the network unencrypted; --tls-cert and --tls-key end that", err=True)
+        if not is_first:
+            click.echo("Another receiver uses this store too. Both store spans; one at a time does the jobs", err=True)
         supervisor.run(server.receiver, stopped)

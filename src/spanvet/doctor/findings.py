@@ -13,6 +13,7 @@ from duckdb import DuckDBPyConnection
 
 from spanvet.doctor.stacks import Stack, stack_of
 from spanvet.store import Store
+from spanvet.wording import some
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def examine(store: Store, database: DuckDBPyConnection) -> Diagnosis:
     for name, *found in rows(f"SELECT service, {counts} FROM stored.items WHERE NOT hidden GROUP BY 1"):
         services[name].sessions, services[name].model_calls, services[name].tool_calls = (int(n or 0) for n in found)
         services[name].stacks = [stack.name for stack in _stacks(rows, name)]
-    findings = [*_gaps(rows), *_losses(rows), *_unpriced(rows), *_refusals(store)]
+    findings = [*_gaps(rows), *_losses(rows), *_unpriced(rows), *_refusals(store), *_damage(store)]
     if services and not any(service.stacks for service in services.values()):
         findings.insert(0, _unrecognised(rows, sum(service.spans for service in services.values())))
     return Diagnosis(list(services.values()), findings)
@@ -207,6 +208,19 @@ def _refusals(store: Store) -> Iterator[Finding]:
         fix = "Mend the sender: exporters neither show a refusal nor send the data again."
         yield Finding(
             "refused", None, count, f"{count:,} times: {reason}.", "every check, on the sessions concerned", fix
+        )
+
+
+def _damage(store: Store) -> Iterator[Finding]:
+    if names := store.journal.damaged():
+        yield Finding(
+            "damaged-journal",
+            None,
+            len(names),
+            f"The disk damaged acknowledged requests, which are lost. The journal has set aside {some(names)}.",
+            "every check, on the sessions concerned",
+            "Check the disk. Send that time's spans again if you can: none is stored twice. "
+            f"Then delete those files from {store.path}/journal.",
         )
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,10 +14,11 @@ import grpc
 
 from spanvet.errors import SpanvetError
 from spanvet.ingest.access import Access
-from spanvet.ingest.otlp import SIGNALS, Refused, Signal, Unauthorized
-from spanvet.ingest.receiver import Receiver, metrics_response, status_of
+from spanvet.ingest.otlp import SIGNALS, Incomplete, Refused, Signal, Unauthorized, Unread
+from spanvet.ingest.receiver import UPLOAD_SECONDS, Receiver, metrics_response, status_of
 
 _METRICS = "opentelemetry.proto.collector.metrics.v1.MetricsService"
+_READERS = 2  # a call's size is known only once it has been read
 
 
 def start(receiver: Receiver, access: Access, host: str, port: int) -> tuple[Any, int]:
@@ -22,9 +26,10 @@ def start(receiver: Receiver, access: Access, host: str, port: int) -> tuple[Any
     options = [("grpc.max_receive_message_length", receiver.max_request_bytes), ("grpc.so_reuseport", 0)]
     # A call that waits for a thread has not been read yet: flow control leaves its bytes with the sender.
     server = grpc.server(ThreadPoolExecutor(8, "grpc"), options=options)
+    calls = _Calls(receiver, access)
     for service, signal in {**{signal.service: signal for signal in SIGNALS}, _METRICS: None}.items():
         # On the wire one message is a stream too, and a stream's handler starts before anything is read.
-        methods = {"Export": grpc.stream_unary_rpc_method_handler(partial(_export, receiver, access, signal))}
+        methods = {"Export": grpc.stream_unary_rpc_method_handler(partial(calls.export, signal))}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     try:
@@ -39,16 +44,36 @@ def start(receiver: Receiver, access: Access, host: str, port: int) -> tuple[Any
     return server, bound
 
 
-def _export(receiver: Receiver, access: Access, signal: Signal | None, messages: Iterator[bytes], context: Any) -> Any:
-    try:
-        if access.send and not access.send.admit(dict(context.invocation_metadata())):
-            raise Unauthorized
-        request = next(messages)
-        with receiver.room_for(len(request)):
-            return (receiver.accept(signal, request) if signal else metrics_response()).SerializeToString()
-    except Refused as error:
-        receiver.note_refusal(error)
-        code, status = grpc.StatusCode[error.grpc_code], status_of(error)
+class _Calls:
+    def __init__(self, receiver: Receiver, access: Access) -> None:
+        self._receiver, self._tokens = receiver, access.send
+        self._reading = threading.Semaphore(_READERS)
+
+    def export(self, signal: Signal | None, messages: Iterator[bytes], context: Any) -> Any:
+        try:
+            if self._tokens and not self._tokens.admit(dict(context.invocation_metadata())):
+                raise Unauthorized
+            with ExitStack() as reserved:
+                with self._reading:
+                    request = self._read(messages, context)
+                    reserved.enter_context(self._receiver.room_for(len(request)))
+                return (self._receiver.accept(signal, request) if signal else metrics_response()).SerializeToString()
+        except Refused as error:
+            self._receiver.tally.refuse(error)
+            code, status = grpc.StatusCode[error.grpc_code], status_of(error)
+        request = b""  # `abort` raises, and its traceback would hold on to the request
         status.code = code.value[0]
         context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
         return context.abort(code, status.message)
+
+    def _read(self, messages: Iterator[bytes], context: Any) -> bytes:
+        ends = time.monotonic() + UPLOAD_SECONDS
+        (stalled := threading.Timer(UPLOAD_SECONDS, context.cancel)).start()
+        try:
+            return next(messages)
+        except (grpc.RpcError, StopIteration) as error:
+            if isinstance(error, StopIteration) or not context.time_remaining() or time.monotonic() >= ends:
+                raise Incomplete from None
+            raise Unread(f"unless its sender cancelled it, {self._receiver.too_large()}") from None
+        finally:
+            stalled.cancel()

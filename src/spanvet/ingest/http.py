@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from google.protobuf.json_format import MessageToJson
 from google.rpc.status_pb2 import Status
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from spanvet.ingest.otlp import (
@@ -25,10 +26,9 @@ from spanvet.ingest.otlp import (
     Unavailable,
     Unsupported,
 )
-from spanvet.ingest.receiver import RETRY_AFTER_SECONDS, Receiver, metrics_response, status_of
+from spanvet.ingest.receiver import RETRY_AFTER_SECONDS, UPLOAD_SECONDS, Receiver, metrics_response, status_of
 
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"
-_UPLOAD_SECONDS = 60  # a stalled upload must give back the memory reserved for it
 # Langfuse's and LangSmith's clients put these before the standard path.
 _PREFIXES = ("", "/api/public/otel", "/otel")
 
@@ -39,11 +39,7 @@ def routes(receiver: Receiver) -> list[Route]:
         for signal in SIGNALS
         for prefix in _PREFIXES
     ]
-    return [
-        *exports,
-        Route("/v1/metrics", _metrics, methods=["POST"]),
-        Route("/healthz", lambda _: JSONResponse({"status": "ok"})),
-    ]
+    return [*exports, Route("/v1/metrics", _metrics, methods=["POST"])]
 
 
 async def not_found(request: Request, _: Exception) -> Response:
@@ -56,7 +52,7 @@ async def wrong_method(request: Request, error: Any) -> Response:
 
 def refusal(receiver: Receiver, request: Request, error: Refused) -> Response:
     """Counts a request that is refused, and answers it."""
-    receiver.note_refusal(error)
+    receiver.tally.refuse(error)
     headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if isinstance(error, Unavailable) else {}
     headers |= {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthorized) else {}
     return _reply(request, status_of(error), error.http_status, headers)
@@ -81,20 +77,19 @@ async def _export(receiver: Receiver, signal: Signal, request: Request) -> Respo
 
 
 async def _body(request: Request, receiver: Receiver, reserved: ExitStack) -> bytes:
-    parts, size = [], 0
+    body = io.BytesIO()
     _check_size(receiver, int(request.headers.get("content-length", 0)))
-    async with asyncio.timeout(_UPLOAD_SECONDS):
+    async with asyncio.timeout(UPLOAD_SECONDS):
         async for part in request.stream():
-            size += len(part)
-            _check_size(receiver, size)
+            _check_size(receiver, body.tell() + len(part))
             reserved.enter_context(receiver.room_for(len(part)))
-            parts.append(part)
-    return b"".join(parts)
+            body.write(part)
+    return body.getvalue()
 
 
 def _check_size(receiver: Receiver, size: int) -> None:
     if size > receiver.max_request_bytes:
-        raise TooLarge(f"the request is larger than {receiver.max_request_bytes >> 20} MiB; send smaller batches")
+        raise TooLarge(receiver.too_large())
 
 
 async def _metrics(request: Request) -> Response:

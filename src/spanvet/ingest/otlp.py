@@ -14,10 +14,21 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from spanvet.errors import SpanvetError
 
 MAX_REQUEST_BYTES = 64 << 20  # as sent, and after inflating
-MAX_RECORDS = 500_000  # spans or log records in one request
-MAX_REPEATED_BYTES = 512 << 20  # of a request's resources and scopes, once each record has its copy
 # Each Content-Encoding, and the Arrow codec that reads it. Its gzip reads zlib data too.
 ENCODINGS = {"identity": None, "gzip": "gzip", "x-gzip": "gzip", "deflate": "gzip", "zstd": "zstd"}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one request may hold."""
+
+    records: int  # spans or log records
+    values: int  # records, attributes, events, links, and the items of lists and maps; in JSON, all members and items
+    nested_bytes: int  # of lists and maps, with six for a control character, as JSON spells it
+    repeated_bytes: int  # of its resources and scopes, once each record has its copy
+
+
+FULL = Limits(records=250_000, values=2_000_000, nested_bytes=32 << 20, repeated_bytes=128 << 20)
 
 
 class Refused(SpanvetError):
@@ -59,6 +70,12 @@ class TooLarge(Refused):
     label, http_status, grpc_code = "too_large", 413, "RESOURCE_EXHAUSTED"
 
 
+class Unread(TooLarge):
+    """gRPC refuses a call that is too large by itself. To a handler, that looks like a call that was cancelled."""
+
+    label = "too_large_or_cancelled"
+
+
 class Unsupported(Refused):
     label, http_status = "unsupported", 415
 
@@ -71,6 +88,13 @@ class Unavailable(Refused):
 
 class Unwritable(Unavailable):
     label = "unwritable"
+
+
+class Unredactable(Unavailable):
+    label = "redaction_rules"
+
+    def __init__(self) -> None:
+        super().__init__("the receiver cannot use its redaction rules; its log says why")
 
 
 def gist(reason: str) -> str:

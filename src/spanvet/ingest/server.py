@@ -7,6 +7,7 @@ import ipaddress
 import socket
 import threading
 from collections.abc import Collection
+from pathlib import Path
 from types import TracebackType
 
 import uvicorn
@@ -21,6 +22,7 @@ from spanvet.ingest.access import SEND, Access, how_to_make
 from spanvet.ingest.guards import Gate, Lingering
 from spanvet.ingest.otlp import MAX_REQUEST_BYTES
 from spanvet.ingest.receiver import MAX_BACKLOG_BYTES, Receiver
+from spanvet.ingest.status import Lags, Status
 from spanvet.store import Store
 
 _STOP_SECONDS = 10
@@ -45,6 +47,7 @@ class Server:
     """Listens from the start of a `with` block; at its end, answers what it has begun and empties the journal.
 
     Port 0 picks a free port; `http_port` and `grpc_port` then say which. `pages` and `routes` share the HTTP port.
+    `config` is followed for its redaction rules, and `lags` tells the metrics how far scoring is behind.
     """
 
     def __init__(
@@ -54,6 +57,8 @@ class Server:
         http_port: int = 4318,
         grpc_port: int = 4317,
         *,
+        config: Path | None = None,
+        lags: Lags = dict,
         access: Access | None = None,
         allowed_hosts: Collection[str] = (),
         pages: ASGIApp | None = None,
@@ -62,12 +67,12 @@ class Server:
         max_backlog_bytes: int = MAX_BACKLOG_BYTES,
     ) -> None:
         self.host, self.http_port, self.grpc_port = host, http_port, grpc_port
-        self.receiver = Receiver(store, max_request_bytes, max_backlog_bytes)
+        self.receiver = Receiver(store, config, max_request_bytes, max_backlog_bytes)
         self._access = access = access or Access()
-        routes = [*http.routes(self.receiver), *routes]
+        routes = [*http.routes(self.receiver), *Status(self.receiver, store, lags).routes, *routes]
         app = Starlette(routes=routes, exception_handlers={404: http.not_found, 405: http.wrong_method})
         gate = Gate(app, self.receiver, access, allowed_hosts)
-        config = uvicorn.Config(
+        settings = uvicorn.Config(
             Lingering(_with_pages(gate, {route.path for route in routes}, pages) if pages else gate),
             ssl_certfile=access.tls.certificate if access.tls else None,
             ssl_keyfile=access.tls.key if access.tls else None,
@@ -79,7 +84,7 @@ class Server:
             timeout_keep_alive=120,  # longer than senders keep a connection, so that they close it first
             timeout_graceful_shutdown=_STOP_SECONDS,
         )
-        self._http = uvicorn.Server(config)
+        self._http = uvicorn.Server(settings)
 
     def __enter__(self) -> Server:
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET

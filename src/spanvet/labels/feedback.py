@@ -1,4 +1,4 @@
-"""`POST /v1/feedback`: users' thumbs. The server checks Host and Origin before a request gets here."""
+"""`POST /v1/feedback`: users' thumbs. The server lets a sender in before a request gets here."""
 
 from __future__ import annotations
 
@@ -15,38 +15,50 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from spanvet.errors import SpanvetError
+from spanvet.ingest.otlp import Unredactable
+from spanvet.ingest.redaction import redactor
 from spanvet.store import Store
+from spanvet.store.files import Address
 
 MAX_BODY_BYTES, MAX_THUMBS = 1 << 20, 1000
 _MOST_AT_ONCE, _UPLOAD_SECONDS = 64, 30
 _KEYS = ("thumb", "session_id", "trace_id", "service", "user", "comment")
 
 
-def route(store: Path) -> Route:
-    return Route("/v1/feedback", partial(_receive, _Writer(store)), methods=["POST"])
+def route(store: Address, config: Path | None = None) -> Route:
+    """`config` is followed for its redaction rules."""
+    return Route("/v1/feedback", partial(_receive, _Writer(store, config)), methods=["POST"])
 
 
 class _Writer:
     """Requests that arrive during a commit share the next one."""
 
-    def __init__(self, store: Path) -> None:
+    def __init__(self, store: Address, config: Path | None) -> None:
         self._store = Store(store)
+        self._redact = redactor(self._store, config)
         self._waiting: list[list[dict[str, Any]]] = []
         self._turn = asyncio.Lock()  # so that waiting takes no thread from the spans' requests
         self.under_way = 0
 
     async def add(self, rows: list[dict[str, Any]]) -> None:
-        from spanvet.labels import records
-
         self._waiting.append(rows)
         try:
             async with self._turn:
                 if any(rows is waiting for waiting in self._waiting):
                     taken = list(self._waiting)
-                    await run_in_threadpool(records.write, self._store, [row for part in taken for row in part])
+                    await run_in_threadpool(self._write, [row for part in taken for row in part])
                     self._waiting = [part for part in self._waiting if not any(part is done for done in taken)]
         finally:
             self._waiting = [part for part in self._waiting if part is not rows]
+
+    def _write(self, rows: list[dict[str, Any]]) -> None:
+        from spanvet.labels import records
+
+        try:
+            self._redact.current()  # `write` applies the rules that this hands to the store
+        except SpanvetError as error:
+            raise Unredactable from error
+        records.write(self._store, rows)
 
 
 def _refusal(status: int, message: str) -> Response:
@@ -63,11 +75,14 @@ async def _receive(writer: _Writer, request: Request) -> Response:
         body = bytearray()
         async with asyncio.timeout(_UPLOAD_SECONDS):
             async for part in request.stream():
-                if len(body := body + part) > MAX_BODY_BYTES:
+                body += part
+                if len(body) > MAX_BODY_BYTES:
                     return _refusal(413, f"the request is larger than {MAX_BODY_BYTES >> 20} MiB")
         await writer.add(rows := await run_in_threadpool(_records, body))
     except (ClientDisconnect, TimeoutError):
         return _refusal(408, "the request did not arrive whole")
+    except Unredactable as error:
+        return _refusal(503, str(error))
     except SpanvetError as error:
         return _refusal(400, str(error))
     except OSError as error:
