@@ -54,7 +54,7 @@ class Worker:
 
     def round(self, seconds_later=0):
         items = catch_up(self.store)
-        idle_batch = self.arrivals.idle_batch(time.time() + seconds_later)
+        idle_batch = self.arrivals.idle_batch(time.time() + seconds_later, items.progress("spans"))
         self.progress = continuous.Progress(items.folder.name, items.version, idle_batch)
         for job in self.jobs:
             job.run(self.progress, lambda: False)
@@ -74,6 +74,17 @@ def test_a_session_waits_until_it_is_idle_by_arrival_or_has_ended():
     assert "ended" not in scores()
     worker.round(301)
     assert scores()["ended"] == "pass"
+
+
+def test_in_a_backlog_a_session_is_idle_only_if_nothing_came_soon_after_what_is_rebuilt():
+    load(turn("a"))
+    store = Store()
+    rebuilt = catch_up(store).progress("spans")
+    load(turn("a", at=900))
+    arrivals, later = continuous.Arrivals(store, 300), time.time() + 301
+    last = store.spans.refresh().last_batch()
+    assert arrivals.idle_batch(later, rebuilt) == 0
+    assert arrivals.idle_batch(later, last) == last
 
 
 def test_a_restart_neither_skips_nor_repeats_and_a_judge_leaves_the_past_to_eval():

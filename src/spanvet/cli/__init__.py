@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import logging
 import sys
@@ -61,5 +62,6 @@ class _Group(click.Group):
 @click.version_option(package_name="spanvet")
 def main() -> None:
     """Evaluate AI agents from their OpenTelemetry spans. Start with `spanvet demo`."""
+    gc.set_threshold(100_000)  # loading libraries and parsing JSON make many objects, and few cycles
     logging.basicConfig(format="%(message)s")
     warnings.formatwarning = lambda message, *_, **__: f"{message}\n"

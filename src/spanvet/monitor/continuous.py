@@ -32,13 +32,17 @@ class Arrivals:
         self._idle_batch: int = state.get("idle_batch", 0)
         self._waiting: list[list[Any]] = state.get("waiting", [])  # a batch, and a time by which it had arrived
 
-    def idle_batch(self, rebuilt_at: float) -> int:
-        """Call it once the sessions hold all that had arrived by the time `rebuilt_at`."""
-        before = self._idle_batch, len(self._waiting)
-        if (last := self._store.spans.last_batch()) > (self._waiting[-1][0] if self._waiting else self._idle_batch):
-            self._waiting.append([last, self._store.spans.committed_at()])
+    def idle_batch(self, listed_at: float, rebuilt_batch: int) -> int:
+        """For sessions that are rebuilt up to `rebuilt_batch`, and the spans as the store has last listed them."""
+        before, last = (
+            (self._idle_batch, len(self._waiting)),
+            self._waiting[-1][0] if self._waiting else self._idle_batch,
+        )
+        self._waiting += [[f.high["batch"], f.written] for f in self._store.spans.files if f.high["batch"] > last]
         for entry in self._waiting:
             entry[1] = min(entry[1], time.time())  # the clock may have been set back
+        # A session that looks idle may have spans in a batch that is not rebuilt yet.
+        rebuilt_at = min([listed_at, *(at for batch, at in self._waiting if batch > rebuilt_batch)])
         while self._waiting and self._waiting[0][1] + self._idle_seconds <= rebuilt_at:
             self._idle_batch = self._waiting.pop(0)[0]
         if (self._idle_batch, len(self._waiting)) != before:

@@ -49,7 +49,7 @@ def tidy(store: Store, *, thorough: bool = False) -> int:
 
     if thorough or _since_cleaning(store) > _CLEANING_SECONDS:
         _clean(store)  # first, since it makes room
-    _note_arrivals(store)
+    note_arrivals(store)
     return sum(compact(table, thorough=thorough) for table in _in_use(store))
 
 
@@ -85,22 +85,23 @@ def _clean(store: Store) -> None:
                     drop(store, table)
     for table in _in_use(store):
         table.vacuum()
-    for entry in store.folder.list():
-        if entry.modified < expired and is_draft(entry):
-            store.folder.delete(entry.name)
-        # On S3 a lock is safe only if its object stays.
-        elif (
-            entry.modified < expired and isinstance(store.path, Path) and (name := _PASSING_LOCK.fullmatch(entry.name))
-        ):
-            with if_free(store.lock(name[1])) as is_unused:
-                if is_unused:
-                    store.folder.delete(entry.name)
+    for name in (entry.name for entry in leftovers(store) if entry.modified < expired):
+        if not (lock := _PASSING_LOCK.fullmatch(name)):
+            store.folder.delete(name)
+            continue
+        with if_free(store.lock(lock[1])) as is_unused:
+            if is_unused:
+                store.folder.delete(name)
     store.write_state("tidied", {"at": time.time()})
 
 
-def is_draft(entry: Entry) -> bool:
-    """A file that is being written, or whose writer died."""
-    return bool(_DRAFT.fullmatch(entry.name))
+def leftovers(store: Store, *, with_locks: bool = True) -> list[Entry]:
+    """Drafts, which are being written or whose writer died, and passing locks.
+
+    S3 has no drafts, and a lock there is safe only if its object stays.
+    """
+    entries = store.folder.list() if isinstance(store.path, Path) else []
+    return [e for e in entries if _DRAFT.fullmatch(e.name) or (with_locks and _PASSING_LOCK.fullmatch(e.name))]
 
 
 def outdated_items(store: Store) -> list[Table]:
@@ -119,13 +120,14 @@ def drop(store: Store, table: Table) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _note_arrivals(store: Store) -> None:
+def note_arrivals(store: Store) -> None:
     """The state `arrived` has, for spans and logs, the last batch of each hour; after a month, of each day."""
     state, changed = store.read_state("arrived"), False
     for table in (store.spans, store.logs):
         marks = state.get(table.kind, [])
-        if table.exists() and (last := table.refresh().last_batch()) > (marks[-1][1] if marks else 0):
-            marks.append([table.committed_at(), last])
+        last = marks[-1][1] if marks else 0
+        if new := [[file.written, file.high["batch"]] for file in table.refresh().files if file.high["batch"] > last]:
+            marks += new
             by_period = {(at // _DAY, at > time.time() - 30 * _DAY and at // _HOUR): [at, n] for at, n in marks}
             state[table.kind], changed = sorted(by_period.values(), key=lambda mark: mark[1]), True
     if changed:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from spanvet import config as configs
-from spanvet.api import PathLike, Progress, open_store
+from spanvet.api.stores import PathLike, Progress, open_store
 from spanvet.errors import SpanvetError
 from spanvet.sessions import catch_up
 from spanvet.store import Store, copying

@@ -41,7 +41,7 @@ def finish(store: Store) -> dict[str, int]:
         return {}
     doomed = Doomed(**pending)
     with store.lock("worker"):
-        drafts = [entry.name for entry in store.folder.list() if tidy.is_draft(entry)]
+        drafts = [entry.name for entry in tidy.leftovers(store, with_locks=False)]
         removed = _from_traffic(store, doomed)
         for name in store.folder.children():
             if job := _JOB_LOCK.fullmatch(name):

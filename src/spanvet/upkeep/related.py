@@ -11,7 +11,6 @@ from spanvet.store import by_session
 from spanvet.store.table import DataFile, Table
 
 col = pl.col
-_EARLIER_NS = 60 * 10**9  # an outer instrumentation begins its span before the inner one
 IS_ECHO = col("hidden") & col("shape").eq_missing("call")
 _COLUMNS = ["session_key", "trace_key", "service", "session_id", "trace_id", "batch", "start_ns", "end_ns", "run_id"]
 
@@ -31,8 +30,8 @@ def with_echoes(items: Table, traces: pl.DataFrame) -> pl.DataFrame:
     if traces.is_empty():
         return traces
     covered = traces.sort("start_ns").select(began="start_ns", until=col("end_ns").cum_max())
-    first, last = covered["began"][0] - _EARLIER_NS, covered["until"][-1]
-    for file in (file for file in items.files if file.low["start_ns"] <= last and file.high["start_ns"] >= first):
+    first, last = covered["began"][0], covered["until"][-1]
+    for file in (file for file in items.files if file.low["start_ns"] <= last and file.high["end_ns"] >= first):
         near = traces_in(items, [file], IS_ECHO).sort("end_ns")
         near = near.join_asof(covered, left_on="end_ns", right_on="began").filter(col("until") >= col("start_ns"))
         # Of two repeats of one call, the second repeats the first until that is gone too.

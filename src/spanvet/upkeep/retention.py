@@ -16,7 +16,7 @@ from spanvet.labels import records
 from spanvet.sessions import catch_up
 from spanvet.store import Store, by_session, removal
 from spanvet.store.table import Table
-from spanvet.store.tidy import arrived_by
+from spanvet.store.tidy import arrived_by, note_arrivals
 from spanvet.times import to_ns
 from spanvet.upkeep import related
 from spanvet.wording import counted
@@ -38,10 +38,11 @@ class Expired:
 
 def apply_after_notice(store: Store, config: Config) -> None:
     """For the worker, which follows the config's file: a mistyped age must not take effect as it is saved."""
-    if not (age := config.retention):
-        return
     state = store.read_state("retention")
-    if age.total_seconds() < state.get("seconds", float("inf")):
+    if not (age := config.retention):
+        if state.get("seconds"):
+            _note(store, seconds=None)
+    elif not state.get("seconds") or age.total_seconds() < state["seconds"]:
         found = apply(store, config, age, dry_run=True)
         _log.warning(
             "Retention after %s begins in 24 hours. As of now it would delete %s.",
@@ -60,6 +61,7 @@ def _note(store: Store, **changes: object) -> None:
 
 
 def _cutoffs(store: Store, age: timedelta) -> list[int]:
+    note_arrivals(store)
     return [arrived_by(store, table, time.time() - age.total_seconds()) for table in (store.spans, store.logs)]
 
 

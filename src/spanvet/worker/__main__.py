@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import math
@@ -46,6 +47,9 @@ class _Lane:
     def is_busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
+    def is_due(self, at: float) -> bool:
+        return not self.is_busy() and max(at, self.paused_until) <= time.time()
+
     def start(self, work: Callable[[], None]) -> None:
         self._thread = threading.Thread(target=self._run, args=[work], daemon=True)
         self._thread.start()
@@ -66,21 +70,31 @@ class _Rebuilding:
     name = "bring the sessions up to date"
 
     def __init__(self, store: Store, idle_seconds: float) -> None:
-        self._store, self.arrivals = store, Arrivals(store, idle_seconds)
+        self._store, self._watched, self._telling = Store(store.path), Store(store.path), threading.Lock()
+        self.arrivals = Arrivals(self._watched, idle_seconds)
         self._round_seconds = min(_ROUND_SECONDS, max(idle_seconds / 2, _TICK_SECONDS))
         self._longest_seconds = min(_LINGER_SECONDS / 2, idle_seconds / 2)
-        self.next_at = 0.0
+        self.next_at, self.tell_at = 0.0, math.inf
         self.seen: list[float] = []
         self.progress: Progress | None = None
 
     def run(self) -> None:
         began, self.seen = time.time(), changes(self._store)
-        before = self._store.items().files
-        items = catch_up(self._store, threads=1)
-        self.progress = Progress(items.folder.name, items.version, self.arrivals.idle_batch(began))
-        live = {file.name for file in items.files}
+        self.tell_at, before = began + _ROUND_SECONDS, self._store.items().files
+        live = {file.name for file in catch_up(self._store, threads=1).files}
+        self.tell()
         paced = sum(file.size for file in before if file.name not in live) / _REPLACED_BYTES_PER_SECOND
         self.next_at = began + max(self._round_seconds, min(paced, self._longest_seconds))
+
+    def tell(self) -> None:
+        """It is also called during a long round, or while another process rebuilds, so that scoring need not wait."""
+        with self._telling:
+            now, items = time.time(), self._watched.items().refresh()
+            self._watched.spans.refresh()
+            self.progress = Progress(
+                items.folder.name, items.version, self.arrivals.idle_batch(now, items.progress("spans"))
+            )
+            self.tell_at = time.time() + _ROUND_SECONDS
 
 
 def _config(store: Store, orders: Orders) -> tuple[configs.Config, bool]:
@@ -96,19 +110,21 @@ def _config(store: Store, orders: Orders) -> tuple[configs.Config, bool]:
 def _work(store: Store, orders: Orders, stopped: threading.Event) -> None:
     """Returns only once no job runs."""
     config, is_newest = _config(store, orders)
-    answer = {"name": orders.name, "took_text": is_newest}
+    answer = {"name": orders.name, "took_text": is_newest, "has_checks": bool(config.checks)}
     store.write_state("worker", answer)
-    rebuilding, first = _Rebuilding(Store(store.path), config.idle.total_seconds()), _Lane(_Rebuilding.name)
+    rebuilding, first = _Rebuilding(store, config.idle.total_seconds()), _Lane(_Rebuilding.name)
     lanes: dict[Job, _Lane] = {
         job: _Lane(job.name) for job in jobs_of(store, config, orders.known_batch, orders.config)
     }
-    upkeep, upkeep_at = _Lane("do the store's upkeep"), 0.0
+    midway, upkeep, upkeep_at = _Lane(_Rebuilding.name), _Lane("do the store's upkeep"), 0.0
     tidying, everything = partial(unattended_round, Store(store.path), config), (first, upkeep, *lanes.values())
     seen, active_at = None, time.monotonic()
     while not stopped.is_set():
-        if not first.is_busy() and max(rebuilding.next_at, first.paused_until) <= time.time():
+        if first.is_due(rebuilding.next_at):
             first.start(rebuilding.run)
-        if not upkeep.is_busy() and max(upkeep_at, upkeep.paused_until) <= time.time():
+        elif first.is_busy() and midway.is_due(rebuilding.tell_at):
+            midway.start(rebuilding.tell)
+        if upkeep.is_due(upkeep_at):
             upkeep.start(tidying)
             upkeep_at = time.time() + _UPKEEP_SECONDS
         progress = rebuilding.progress
@@ -150,6 +166,7 @@ def _until_forgetting(store: Store) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)
     logging.basicConfig(format="%(message)s")
     # Checks and the programs that they start must not read from the receiver's pipe.
     pipe = os.fdopen(os.dup(0), "rb")
