@@ -1,4 +1,4 @@
-"""What the benchmarks share: made-up traffic, peers in environments of their own, and measured processes."""
+"""What the benchmarks share: made-up traffic, environments for peers, measured processes, and senders."""
 
 import contextlib
 import http.client
@@ -12,11 +12,12 @@ import sys
 import threading
 import time
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-CACHE = Path(os.environ.get("SPANVET_BENCH_CACHE") or Path.home() / ".cache/spanvet-bench")
+CACHE = Path(os.environ.get("SPANVET_BENCH_CACHE") or Path.home() / ".cache/spanvet-bench").absolute()
 TOOLS = Path(__file__).parents[2] / "shared/tools"
 SPANVET = str(Path(sys.executable).with_name("spanvet"))
 # Peers report usage and fetch price lists unless told not to.
@@ -25,22 +26,51 @@ OFFLINE = {key: value for key, value in os.environ.items() if not key.startswith
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "PHOENIX_TELEMETRY_ENABLED": "false",
+    "PHOENIX_ALLOW_EXTERNAL_RESOURCES": "false",
     "LITELLM_LOCAL_MODEL_COST_MAP": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
     "no_proxy": "127.0.0.1,localhost",
 }
+PROTOBUF = {"Content-Type": "application/x-protobuf"}
+TEN_CHECKS = r"""
+checks:
+  - {name: lookup-first, type: tool_requires, tool: refund_order, after: get_order}
+  - {name: no-invented-facts, type: grounded}
+  - {name: no-tool-errors, type: budget, max_tool_errors: 0}
+  - {name: starts-with-lookup, type: tool_at, tool: get_order, position: 1}
+  - {name: one-refund, type: tool_called, tool: refund_order, max_times: 1}
+  - {name: order-format, type: tool_args, tool: refund_order, args: {order_id: {pattern: '^[0-9]{5}$'}}}
+  - {name: no-promises, type: not_contains, text: [guarantee, I promise]}
+  - {name: quotes-a-price, type: pattern, pattern: '\$\d+\.\d\d'}
+  - {name: brief, type: length, unit: words, max: 120}
+  - {name: no-leaks, type: no_personal_data}
+"""
 
 
-def workload(sessions, seed=11):
-    """The request files of a shop agent's traffic, and its true counts."""
-    folder = CACHE / f"workload-{sessions}-{seed}"
+def cached(name, make):
+    """The request files and true counts of some traffic. Once, `make(folder)` fills `otlp/` and returns the counts."""
+    folder = CACHE / name
     if not (folder / "truth.json").exists():
-        if not TOOLS.is_dir():
-            sys.exit(f"The benchmarks need the traffic generator in {TOOLS}.")
-        command = [sys.executable, "-B", TOOLS / "workload.py", folder, f"--sessions={sessions}", f"--seed={seed}"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        (folder / "otlp").mkdir(parents=True, exist_ok=True)
+        (folder / "truth.json").write_text(json.dumps(make(folder)))
     return sorted((folder / "otlp").iterdir()), json.loads((folder / "truth.json").read_text())
+
+
+def generate(*arguments):
+    """Runs Python among the traffic generators, and returns the counts that it prints."""
+    if not TOOLS.is_dir():
+        sys.exit(f"The benchmarks need the traffic generators in {TOOLS}.")
+    return json.loads(timed(sys.executable, "-B", *arguments, cwd=TOOLS)[2])
+
+
+def workload(sessions, seed=11, *flags):
+    """A shop agent's traffic."""
+    return cached(
+        f"workload-{sessions}-{seed}{''.join(flags)}",
+        lambda folder: generate("workload.py", folder, f"--sessions={sessions}", f"--seed={seed}", *flags),
+    )
 
 
 def peer(*packages):
@@ -78,7 +108,7 @@ class Watched:
     def memory_mb(self):
         return sum(member.memory_info().rss for member in [self._tree, *self._tree.children(recursive=True)]) / 1e6
 
-    def wait_for(self, port, path):
+    def wait_for(self, port, path, status=200):
         """Returns the seconds from the start until `path` answered."""
         while self.process.poll() is None:
             with (
@@ -86,7 +116,7 @@ class Watched:
                 contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as client,
             ):
                 client.request("GET", path)
-                if client.getresponse().status == 200:
+                if client.getresponse().status == status:
                     return time.perf_counter() - self.began
             time.sleep(0.01)
         sys.exit(f"{self.process.args[0]} did not start.")
@@ -100,13 +130,13 @@ class Watched:
         self.process.wait()
 
 
-def timed(*command, **options):
+def timed(*command, statuses=(0,), **options):
     """Runs a command to its end. Returns its seconds, its peak memory in MB, and its output."""
     with Watched(*command, stdout=subprocess.PIPE, stderr=None, **options) as watched:
         output = watched.process.communicate()[0]
         seconds = time.perf_counter() - watched.began
-    if watched.process.returncode:
-        sys.exit(f"{' '.join(watched.process.args)} failed.")
+    if watched.process.returncode not in statuses:
+        sys.exit(f"{' '.join(watched.process.args)[:200]} ended with status {watched.process.returncode}.")
     return seconds, watched.peak_mb, output
 
 
@@ -114,6 +144,48 @@ def query(store, sql):
     """Through the command. Returns the seconds and the first row's values."""
     seconds, _, output = timed(SPANVET, "sql", sql, "--store", store, "--format", "json")
     return seconds, list(json.loads(output)[0].values())
+
+
+def send_all(bodies, senders, connect):
+    """Each sender enters `connect()` for a function that sends. `bodies` may be a stream."""
+    bodies, lock = iter(bodies), threading.Lock()
+
+    def take():
+        with lock:
+            return next(bodies, None)
+
+    def send_some(_):
+        with connect() as send:
+            for body in iter(take, None):
+                send(body)
+
+    with ThreadPoolExecutor(senders) as pool:
+        list(pool.map(send_some, range(senders)))
+
+
+def post_all(port, bodies, headers=PROTOBUF, senders=2):
+    """Sends over OTLP/HTTP. Like an exporter, it sends again what a busy receiver has turned away."""
+
+    @contextlib.contextmanager
+    def connect():
+        def is_taken(body):
+            client.request("POST", "/v1/traces", body, headers)
+            (response := client.getresponse()).read()
+            expect(response.status in (200, 503), True, f"status {response.status} is usual")
+            return response.status == 200
+
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as client:
+            yield lambda body: wait_until(lambda: is_taken(body), "taking a request")
+
+    send_all(bodies, senders, connect)
+
+
+def wait_until(is_done, what):
+    deadline = time.monotonic() + 300
+    while not is_done():
+        if time.monotonic() > deadline:
+            sys.exit(f"Gave up on {what} after five minutes.")
+        time.sleep(0.1)
 
 
 def median_of(rounds, measure):

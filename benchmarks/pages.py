@@ -1,122 +1,100 @@
-"""How long the web pages take to answer with over a million spans stored: at rest, and while more arrive."""
+"""How long the web pages take to answer: at rest, and while spans arrive."""
 
 import contextlib
 import http.client
-import json
+import itertools
 import re
+import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlencode
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from benchmarks.harness import expect, post_all, workload
+from benchmarks.stores import command, serving
+from benchmarks.suite import run_cases
+from benchmarks.traffic import DAY_NS, SESSION_KEY, START_NS, Copies, with_attribute, write_all
 
-from benchmarks.harness import SPANVET, Watched, expect, free_port, timed, workload
-from benchmarks.scoring import CHECKS
-from benchmarks.traffic import spans_of
-
-SESSIONS = 100_000
-LONG_SESSION_SPANS = 2_000
-ROUNDS = 9
-REQUESTS_A_SECOND = 2  # of 512 spans
-WORDS = ["refund", "order", "price", "zebra", "shipped", "sorry", "delivery", "cancel", "thanks"]
-
-
-def long_session(files):
-    """The first traces of another workload, as the turns of one session."""
-    merged, count = ExportTraceServiceRequest(), 0
-    for file in files:
-        if count < LONG_SESSION_SPANS:
-            merged.MergeFromString(file.read_bytes())
-            count = len(spans_of(merged))
-    for pair in (pair for span in spans_of(merged) for pair in span.attributes):
-        if pair.key == "gen_ai.conversation.id":
-            pair.value.string_value = "long"
-    return merged.SerializeToString(), count
+ROUNDS = 3
+_WORDS = ["refund", "order", "price", "zebra", "sorry", "cancel"]
+_CHECK = "- {name: tried, type: grounded}"
 
 
-def ask(port, path, body=None):
-    """The seconds until the whole answer has come, and its text."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as client:
+def _ask(port, path, wanted, form=None):
+    """The milliseconds until the whole answer has come, and its text, which must hold `wanted`."""
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as client:
         began = time.perf_counter()
-        client.request(
-            "POST" if body else "GET", path, body, {"Content-Type": "application/x-protobuf"} if body else {}
-        )
-        answer = client.getresponse()
-        text = answer.read().decode(errors="replace")
-        expect(answer.status, 200, f"the status of {path}")
-        return time.perf_counter() - began, text
+        client.request("POST" if form else "GET", path, form and urlencode(form), headers)
+        text = (answer := client.getresponse()).read().decode()
+        milliseconds = (time.perf_counter() - began) * 1000
+    expect((answer.status < 400, wanted in text), (True, True), f"{path} is answered, with {wanted!r}")
+    return milliseconds, text
 
 
-def measures(sessions, long_spans):
-    """Each page's budget in ms, and its addresses. They differ between rounds, so that no answer is a kept one."""
-    return {
-        "Overview": (300, lambda n: f"/?since={3650 + n}d"),
-        "Sessions, sorted": (300, lambda n: f"/sessions?since={3650 + n}d&sort=cost&page={100 + n}"),
-        "Sessions that fail a check": (300, lambda n: f"/sessions?since={3650 + n}d&check=lookup-first&status=fail"),
-        "Text search": (2000, lambda n: f"/sessions?q={WORDS[n % len(WORDS)]}+{'eat'[n // len(WORDS)]}"),
-        "One session": (300, lambda n: f"/session?id={sessions[n]}"),
-        "Its spans": (300, lambda n: f"/session?id={sessions[n]}&view=spans"),
-        f"A session of {long_spans:,} spans": (1000, lambda _: "/session?id=long"),
-        f"Its {long_spans:,} spans": (1000, lambda _: "/session?id=long&view=spans"),
-        "Drift": (300, lambda _: "/drift"),
-        "SQL editor": (300, lambda _: "/sql"),
-    }
+def _visit(port, number, session, runs):
+    """Each page once. The addresses differ from one number to the next, so that no answer is a kept one."""
+    since, asked = f"since={3650 + number}d", {}
+    for name, request in {
+        "overview": (f"/?{since}", "lookup-first"),
+        "sessions, sorted": (f"/sessions?{since}&sort=cost", "/session?id="),
+        "sessions that fail a check": (f"/sessions?{since}&check=lookup-first&status=fail", 'id="total"'),
+        "text search": (f"/sessions?q={_WORDS[number]}", 'id="total"'),
+        "one session": (f"/session?id={session}", "The price is"),
+        "its spans": (f"/session?id={session}&view=spans", "invoke_agent"),
+        "a session of 1,300 spans": ("/session?id=long", "The price is"),
+        "its 1,300 spans": ("/session?id=long&view=spans", "invoke_agent"),
+        "drift": ("/drift", "lookup-first"),
+        "a query": ("/sql", "get_order", {"q": f"SELECT name, count(*), {number} FROM tool_calls GROUP BY name"}),
+        "runs": ("/runs", runs[0]),
+        "a run of 100 cases": (f"/runs/run?id={runs[number % 2]}", "/runs/case"),
+        "one case": (f"/runs/case?id={runs[0]}&case=A{number}", "has shipped"),
+        "two runs compared": (f"/runs/compare?before={runs[0]}&after={runs[1]}", runs[1]),
+        "queues": ("/label", "/label/queue"),
+        "an item to label": (f"/label/queue?queue=some&item={number + 1}", "data-subject"),
+        "playground": ("/playground", "<textarea"),
+        "a check tried on the latest 50": ("/playground", "tried-head", {"yaml": _CHECK, "count": 50 - number}),
+    }.items():
+        asked[name] = _ask(port, *request)
+    subject = re.search('data-subject="(.*?)"', asked["an item to label"][1])[1]
+    label = {"position": number + 1, "subject": subject, "verdict": "pass"}
+    asked["a label saved"] = _ask(port, "/label/answer?queue=some", "", label)
+    return {name: milliseconds for name, (milliseconds, _) in asked.items()}
 
 
 @contextlib.contextmanager
-def arriving(port, files):
+def _arriving(port, copies):
+    """Two requests, or about 1,000 spans, a second."""
     stopped = threading.Event()
-
-    def send():
-        for file in files:
-            ask(port, "/v1/traces", file.read_bytes())
-            if stopped.wait(1 / REQUESTS_A_SECOND):
-                return
-
-    (sender := threading.Thread(target=send)).start()
-    time.sleep(35)  # until the worker has joined in
-    try:
-        yield
-        expect(sender.is_alive(), True, "spans still arriving")
-    finally:
-        stopped.set()
-        sender.join()
+    bodies = (body for n in itertools.count(2000) for body in copies.requests(n, START_NS + 30 * DAY_NS, DAY_NS))
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(post_all, port, itertools.takewhile(lambda _: not stopped.wait(0.5), bodies))
+        try:
+            time.sleep(6)  # until the worker has joined in
+            yield
+        finally:
+            stopped.set()
+        sending.result()
 
 
-def run(scratch):
-    (files, truth), (later, _) = workload(SESSIONS), workload(10_000, seed=12)
-    store, config, port = scratch / "store", scratch / "spanvet.yaml", free_port()
-    config.write_text(f"checks:{CHECKS['Ten mixed checks']}")
-    body, long_spans = long_session(later[:8])
-    (scratch / "long.pb").write_bytes(body)
-    timed(SPANVET, "import", files[0].parent, scratch / "long.pb", "--store", store)
-    timed(SPANVET, "eval", "--store", store, "--config", config)
-    timed("sh", "-c", '"$@"; [ $? -le 1 ]', "-", SPANVET, "drift", "--store", store, "--config", config)
-    query = f"SELECT session_id FROM sessions USING SAMPLE {2 * ROUNDS} ROWS (reservoir, 1)"
-    rows = json.loads(timed(SPANVET, "sql", query, "--store", store, "--format", "json")[2])
-    pages = measures([row["session_id"] for row in rows], long_spans)
-    with Watched(
-        SPANVET, "serve", "--store", store, "--config", config, "--http-port", port, "--grpc-port", 0
-    ) as served:
-        served.wait_for(port, "/healthz")
-        seconds, text = ask(port, "/sessions")
-        found = int(re.search(r'id="total">([\d,]+)', text)[1].replace(",", ""))
-        expect(found >= truth["sessions"], True, "every session listed")
-        yield f"The first page after the start, with {truth['spans']:,} spans", f"{seconds * 1000:,.0f} ms", "", ""
-        time.sleep(20)  # the worker's first look at the store
-        for first, state in ((0, contextlib.nullcontext()), (ROUNDS, arriving(port, later[8:]))):
-            times = {name: [] for name in pages}
-            with state:
-                for number in range(first, first + ROUNDS):
-                    for name, (_, address) in pages.items():
-                        times[name].append(ask(port, address(number))[0] * 1000)
-                        time.sleep(0.2)
-            for name, (budget, _) in pages.items():
-                middle, worst = sorted(times[name])[ROUNDS // 2], max(times[name])
-                measure = f"{name}, while spans arrive" if first else name
-                yield (
-                    measure,
-                    f"{middle:,.0f} ms, at worst {worst:,.0f}",
-                    f"{budget:,} ms allowed",
-                    f"{worst / budget:.2f}",
-                )
-        yield "Memory of `serve` and its worker", f"{served.peak_mb:,.0f} MB at most", "", ""
+def measure(folder, sessions, *, also_busy):
+    """Yields names and figures: the median at rest and, if `also_busy`, the worst while spans arrive."""
+    files, _ = workload(100)
+    as_one = with_attribute((path.read_bytes() for path in files), SESSION_KEY, lambda _: "long")
+    command(folder, "import", write_all(folder / "long", as_one))
+    command(folder, "drift", statuses=(0, 1))
+    command(folder, "label", "queue", "some", "--size", 2 * ROUNDS)
+    runs = [run_cases(folder, 100).output["run_id"] for _ in range(2)]
+    with serving(folder) as server:
+        port = server.ports["http"]
+        yield "Page: the first after a start", f"{_ask(port, '/sessions', '/session?id=')[0]:,.0f} ms"
+        visits = [_visit(port, number, sessions[number], runs) for number in range(ROUNDS)]
+        busy = []
+        if also_busy:
+            with _arriving(port, Copies(files)):
+                busy = [_visit(port, number, sessions[number], runs) for number in range(ROUNDS, 2 * ROUNDS)]
+    for name in visits[0]:
+        worst = f" ({max(visit[name] for visit in busy):,.0f})" if busy else ""
+        yield f"Page: {name}", f"{statistics.median(visit[name] for visit in visits):,.0f} ms{worst}"
+    yield "Pages: peak memory, with the worker", f"{server.peak_mb:,.0f} MB"
+    expect(len(command(folder, "label", "list").output), len(visits + busy), "labels")

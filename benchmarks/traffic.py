@@ -1,4 +1,4 @@
-"""The workload's requests in any amount, and in other encodings and dialects."""
+"""The workload's requests in any amount, and in other encodings and shapes."""
 
 import base64
 import json
@@ -17,6 +17,10 @@ def spans_of(request):
     return [span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans]
 
 
+def text_of(span, key):
+    return next((pair.value.string_value for pair in span.attributes if pair.key == key), None)
+
+
 class Copies:
     """Makes new sessions out of a workload's, by overwriting the ids and times in its encoded requests.
 
@@ -28,8 +32,9 @@ class Copies:
         spans = [spans_of(ExportTraceServiceRequest.FromString(body)) for body in bodies]
         firsts, placed = {}, {}
         for root in (span for some in spans for span in some if not span.parent_span_id):
-            (session,) = (pair.value.string_value for pair in root.attributes if pair.key == SESSION_KEY)
-            placed[root.trace_id] = firsts.setdefault(session, (len(firsts), root.start_time_unix_nano))
+            placed[root.trace_id] = firsts.setdefault(
+                text_of(root, SESSION_KEY), (len(firsts), root.start_time_unix_nano)
+            )
         self._sessions = len(firsts)
         self._requests = [_Template(body, some, placed) for body, some in zip(bodies, spans, strict=True)]
 
@@ -85,56 +90,27 @@ def as_json(body):
     return json.dumps(document).encode()
 
 
-def as_openinference(body):
-    """As OpenInference's OpenAI instrumentation would send it: messages flattened, and the raw payloads beside them."""
+def as_single_spans(body):
+    """One request for each span, as a SimpleSpanProcessor sends them."""
     request = ExportTraceServiceRequest.FromString(body)
-    for span in spans_of(request):
-        old = {
-            pair.key.removeprefix("gen_ai."): pair.value.string_value or pair.value.int_value
-            for pair in span.attributes
-        }
-        del span.attributes[:]
-        for key, value in _translated(old).items():
-            span.attributes.add(key=key, value={"int_value" if isinstance(value, int) else "string_value": value})
-    return request.SerializeToString()
+    for span in spans_of(ExportTraceServiceRequest.FromString(body)):
+        del (spans := request.resource_spans[0].scope_spans[0].spans)[:]
+        spans.append(span)
+        yield request.SerializeToString()
 
 
-def _translated(old):
-    if old["operation.name"] == "invoke_agent":
-        return {"openinference.span.kind": "AGENT", "session.id": old["conversation.id"]}
-    if old["operation.name"] == "execute_tool":
-        call = {
-            "tool.name": old["tool.name"],
-            "input.value": old["tool.call.arguments"],
-            "output.value": old["tool.call.result"],
-        }
-        return {"openinference.span.kind": "TOOL", **call}
-    new = {"openinference.span.kind": "LLM", "llm.model_name": old["response.model"], "llm.provider": "openai"}
-    new |= {
-        "llm.token_count.prompt": old["usage.input_tokens"],
-        "llm.token_count.completion": old["usage.output_tokens"],
-    }
-    for side in ("input", "output"):
-        messages = [_openai_message(message) for message in json.loads(old[f"{side}.messages"])]
-        new[f"{side}.value"] = json.dumps(
-            {"messages": messages} if side == "input" else {"choices": [{"message": messages[0]}]}
-        )
-        for index, message in enumerate(messages):
-            prefix = f"llm.{side}_messages.{index}.message."
-            for call in message.pop("tool_calls", []):
-                new[f"{prefix}tool_calls.0.tool_call.id"] = call["id"]
-                new |= {
-                    f"{prefix}tool_calls.0.tool_call.function.{key}": value for key, value in call["function"].items()
-                }
-            new |= {prefix + key: value for key, value in message.items()}
-    return new
+def with_attribute(bodies, key, value_of):
+    """Sets an attribute of each root span to `value_of(rank)`, where `rank` numbers the sessions."""
+    ranks = {}
+    for request in map(ExportTraceServiceRequest.FromString, bodies):
+        for root in (span for span in spans_of(request) if not span.parent_span_id):
+            pair = next((pair for pair in root.attributes if pair.key == key), None) or root.attributes.add(key=key)
+            pair.value.string_value = value_of(ranks.setdefault(text_of(root, SESSION_KEY), len(ranks)))
+        yield request.SerializeToString()
 
 
-def _openai_message(message):
-    (part,) = message["parts"]
-    if part["type"] == "tool_call":
-        function = {"name": part["name"], "arguments": json.dumps(part["arguments"])}
-        return {"role": "assistant", "tool_calls": [{"id": part["id"], "function": function}]}
-    if part["type"] == "tool_call_response":
-        return {"role": "tool", "tool_call_id": part["id"], "content": part["response"]}
-    return {"role": message["role"], "content": part["content"]}
+def write_all(folder, bodies):
+    folder.mkdir(exist_ok=True)
+    for number, body in enumerate(bodies):
+        (folder / f"{number:06}.pb").write_bytes(body)
+    return folder
