@@ -44,6 +44,7 @@ def evaluate(
     """
     from spanvet.checks import cases as case_plans
     from spanvet.checks import engine
+    from spanvet.checks.ahead import Threads
     from spanvet.checks.cluster import connected
     from spanvet.checks.summary import summarise
     from spanvet.config import load
@@ -76,14 +77,16 @@ def evaluate(
         from spanvet.runs.dataset_files import read_dataset
 
         dataset = read_dataset(cases).under(checks, settings.supplied)
-        wanted, before = stored.wanted(dataset, verdict), baselines.chosen(baseline, opened)
-    with connected(ray) as cluster:
-        items = catch_up(opened, progress)
-        if plan := case_plans.plan(items, wanted) if cases else None:
-            job = engine.Job(plan.checks, selection, plan.units, cluster=cluster)
+        before = baselines.chosen(baseline, opened)
+    with Threads() if ray is None else connected(ray, opened) as helpers:
+        items, plan = catch_up(opened, progress), None
+        if cases:
+            dataset = stored.with_stored_ids(dataset, opened, items)
+            plan = case_plans.plan(items, stored.wanted(dataset, verdict))
+            job = engine.Job(plan.checks, selection, plan.units, helpers=helpers)
         else:
             selection = without_demo(selection, items)
-            job = engine.Job(checks, selection, cluster=cluster)
+            job = engine.Job(checks, selection, helpers=helpers)
         engine.run(opened, items, job, progress)
     found = summarise(opened, items, job, plan, gated=conditions.fits_sessions)
     correction.keep_up(opened, items, checks)

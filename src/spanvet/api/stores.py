@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spanvet.errors import SpanvetError
+from spanvet.ingest.redaction import follow, spellings
 from spanvet.sessions import catch_up, knows_settings
 from spanvet.store import Store
 from spanvet.times import from_ns, iso, parse_time, to_ns
@@ -32,6 +33,7 @@ DEMO_SERVICE = "spanvet-demo"
 def open_store(store: PathLike | None, config: PathLike | None, *, create: bool = False) -> Store:
     """Opens a store, which learns from the config how spans are to be read."""
     opened = Store(store, create=create)
+    follow(opened, Path(config or "spanvet.yaml"))
     if (config or Path("spanvet.yaml").exists()) and not knows_settings(opened, Path(config or "spanvet.yaml")):
         from spanvet.config import load
 
@@ -93,7 +95,14 @@ def get_session(
     """One session, with its turns, steps and transcript."""
     from spanvet.sessions.objects import find
 
-    return find(catch_up(open_store(store, config)), session_or_trace_id, service)
+    opened = open_store(store, config)
+    items, errors = catch_up(opened), []
+    for spelling in spellings(opened, session_or_trace_id):  # the id may be stored redacted
+        try:
+            return find(items, spelling, service)
+        except SpanvetError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def diagnose(store: PathLike | None = None, *, config: PathLike | None = None) -> Diagnosis:
@@ -104,10 +113,14 @@ def diagnose(store: PathLike | None = None, *, config: PathLike | None = None) -
 
 
 def import_files(
-    paths: PathLike | Iterable[PathLike], store: PathLike | None = None, *, progress: Progress | None = None
+    paths: PathLike | Iterable[PathLike],
+    store: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    progress: Progress | None = None,
 ) -> Imported:
     """Adds the spans and log records in files or folders. What cannot be read is listed in the result's `problems`."""
     from spanvet.ingest.importer import find_files, import_all
 
     files = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
-    return import_all(Store(store, create=True), files, progress)
+    return import_all(open_store(store, config, create=True), files, progress)

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, Val
 
 from spanvet.checks.sample import SampleOrRate
 from spanvet.checks.scope import Kind, Level, Scope, attribute, named
+from spanvet.credentials import without_secrets
 from spanvet.documents import Settings, mistake, not_among, spelled
 from spanvet.errors import SpanvetError
 
@@ -203,9 +204,8 @@ class Check(Settings):
             except SpanvetError:
                 raise
             except Exception as error:
-                settled.append(
-                    verdicts(scope.subjects, ERROR, pl.lit(f"the check broke: {type(error).__name__}: {error}"))
-                )
+                reason = without_secrets(f"the check broke: {type(error).__name__}: {error}")
+                settled.append(verdicts(scope.subjects, ERROR, pl.lit(reason)))
         return pl.concat([VERDICTS.to_frame(), *settled])
 
     def _filters(self) -> list[tuple[pl.Expr, str]]:

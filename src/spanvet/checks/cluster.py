@@ -1,8 +1,4 @@
-"""Has the nodes of a Ray cluster evaluate chunks ahead of the loop that stores their scores.
-
-A node only reads. All that is drawn, weighted, paid for or stored is so in the one process that runs the job, and a
-task that is run twice therefore doubles nothing.
-"""
+"""Has the nodes of a Ray cluster evaluate pieces. A node only reads, so a task that runs twice doubles nothing."""
 
 from __future__ import annotations
 
@@ -11,12 +7,10 @@ import logging
 import os
 import pickle
 import socket
-import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -26,13 +20,16 @@ from urllib.parse import urlsplit
 import polars as pl
 
 from spanvet.checks import parcel
-from spanvet.checks.evaluation import SCORES, Evaluation
-from spanvet.checks.pieces import Pace, Piece
+from spanvet.checks.ahead import Helpers, Made, make
+from spanvet.checks.base import Check
+from spanvet.checks.evaluation import Evaluation
+from spanvet.checks.pieces import Piece
+from spanvet.credentials import without_secrets
 from spanvet.errors import SpanvetError
+from spanvet.ingest.redaction import kept_by
 from spanvet.store import Store, by_session
 from spanvet.store.table import DataFile
 
-col = pl.col
 _TASKS_PER_CPU = 2
 _MOST_TASKS = 512  # each holds its scores until those before it are stored
 _TRIES = 4
@@ -48,10 +45,11 @@ class _Task:
     of_cases: bool
     run_id: str | None
 
-    def run(self, packed_checks: bytes) -> tuple[pl.DataFrame, float]:
-        """On a node: the scores, and the seconds that they took."""
+    def run(self, packed_checks: bytes) -> Made:
+        """On a node. It gets no cache, since `forget` could not reach one there."""
         try:
-            items = by_session.scan(_opened(self.store).items(self.reading), self.chunk)
+            store = _opened(self.store)
+            items, redaction = by_session.scan(store.items(self.reading), self.chunk), kept_by(store)
             items.select(pl.len()).collect()
         except (SpanvetError, OSError, pl.exceptions.ComputeError) as error:
             raise SpanvetError(
@@ -59,9 +57,7 @@ class _Task:
                 "at that same address: on S3, with credentials in its own environment, or on a shared disk."
             ) from None
         with parcel.unpacked(packed_checks) as checks:
-            began = time.monotonic()
-            found = Evaluation(items, checks, self.of_cases, self.run_id).scores(self.due, SCORES.to_frame().lazy())
-        return found, time.monotonic() - began
+            return make(Evaluation(items, checks, self.of_cases, self.run_id, redaction=redaction), self.due)
 
 
 _opened = cache(Store)
@@ -97,93 +93,61 @@ def _entry_point() -> Callable[..., Any]:
     return spanvet_eval
 
 
-class Cluster:
-    """Use `connected`."""
-
-    def ahead(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        """The same sessions in the same order, with the scores `ready` that need no model's endpoint."""
+class _Cluster:
+    def __init__(self, store: Store) -> None:
         import ray
 
-        flying: deque[tuple[Piece, Any]] = deque()
-        pace = Pace()
+        self._store, self._remote = store, ray.remote(max_retries=_TRIES - 1)(_entry_point())
+        self._packed: Any = None
+
+    def takes(self, check: Check) -> bool:
+        return not check.calls_endpoint()
+
+    def room(self) -> int:
+        """More tasks than CPUs, so that none idles, and a cluster that can grow does."""
+        import ray
+
+        return min(_TASKS_PER_CPU * max(int(ray.cluster_resources().get("CPU", 0)), 1), _MOST_TASKS)
+
+    def start(self, piece: Piece, checks: Sequence[Check], due: pl.DataFrame) -> _Running:
+        import ray
+
+        self._packed = self._packed or ray.put(parcel.pack(checks))
+        evaluation, reading = piece.scorer.evaluation, piece.table.folder.name.removeprefix("items-")
+        task = _Task(str(self._store.path), reading, piece.chunk, due, evaluation.of_cases, evaluation.run_id)
+        return _Running(self._remote.remote(build(), self._packed, pickle.dumps(task)))
+
+
+@dataclass(frozen=True)
+class _Running:
+    reference: Any
+
+    def result(self) -> Made:
+        import ray
+
         try:
-            for started in self._started(pieces, pace):
-                flying.append(started)
-                most = min(_TASKS_PER_CPU * max(ray.cluster_resources().get("CPU", 0), 1), _MOST_TASKS)
-                while flying and (len(flying) >= most or flying[0][1] is None):
-                    yield self._landed(flying, pace)
-            while flying:
-                yield self._landed(flying, pace)
-        finally:
-            for _, task in flying:
-                if task is not None and ray.is_initialized():
-                    ray.cancel(task, force=True)
-
-    def _started(self, pieces: Iterator[Piece], pace: Pace) -> Iterator[tuple[Piece, Any]]:
-        """Each piece with its task, if it needs one. A chunk is cut up further for a check that may be slow."""
-        import ray
-
-        remote, packed = ray.remote(max_retries=_TRIES - 1)(_entry_point()), None
-        for piece in pieces:
-            scorer, evaluation = piece.scorer, piece.scorer.evaluation
-            # On a case, the judge layer waits for the verdicts of the others.
-            sent = {
-                index: check
-                for index, check in enumerate(evaluation.checks)
-                if not check.calls_endpoint() and not (evaluation.of_cases and check.own_layer == "judge")
-            }
-            due = scorer.due(piece.sessions).filter(col("check").is_in(list(sent))) if sent else None
-            if due is None or due.is_empty():
-                yield piece, None
-                continue
-            packed = packed or ray.put(parcel.pack(list(sent.values())))
-            due = due.with_columns(col("check").replace(list(sent), range(len(sent))))
-            may_be_slow = any(part.may_be_slow for check in sent.values() for part in check.with_parts())
-            places, start = due["place"].unique().sort(), 0
-            while not places.is_empty():
-                places = places.slice(pace.most if may_be_slow else len(places))
-                end = len(piece.sessions) if places.is_empty() else places[0]
-                task = _Task(
-                    str(scorer.store.path),
-                    piece.table.folder.name.removeprefix("items-"),
-                    piece.chunk,
-                    due.filter(col("place").is_between(start, end, closed="left")),
-                    evaluation.of_cases,
-                    evaluation.run_id,
-                )
-                share = piece.share * (end - start) / len(piece.sessions)
-                part = replace(piece, sessions=piece.sessions[start:end], share=share)
-                yield part, remote.remote(build(), packed, pickle.dumps(task))
-                start = end
-
-    def _landed(self, flying: deque[tuple[Piece, Any]], pace: Pace) -> Piece:
-        import ray
-
-        piece, task = flying[0]
-        try:
-            result = None if task is None else ray.get(task)
+            made: Made | str = ray.get(self.reference)
         except ray.exceptions.RayError as error:
             is_lost = isinstance(error, ray.exceptions.WorkerCrashedError | ray.exceptions.NodeDiedError)
             cause = f"its worker died in each of {_TRIES} tries" if is_lost else str(error).strip().splitlines()[-1]
             raise SpanvetError(
-                f"A Ray task failed: {cause.rstrip('.')}. What was scored is kept: repeat the command to go on."
+                f"A Ray task failed: {without_secrets(cause).rstrip('.')}. What was scored is kept: repeat the command "
+                "to go on."
             ) from None
-        flying.popleft()
-        if isinstance(result, str):
-            raise SpanvetError(result)
-        if result is None:
-            return piece
-        ready, seconds = result
-        pace.note(ready["session_key"].n_unique(), seconds)
-        return replace(piece, ready=ready)
+        if isinstance(made, str):
+            raise SpanvetError(made)
+        return made
+
+    def cancel(self) -> None:
+        import ray
+
+        if ray.is_initialized():
+            ray.cancel(self.reference, force=True)
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[Cluster | None]:
-    """To a cluster that is running; it never starts one. A connection that this process has already is used as is."""
-    if address is None:
-        yield None
-        return
+def connected(address: str, store: Store) -> Iterator[Helpers]:
+    """For one job, to a cluster that is running. A connection that this process already has is used as it is."""
     try:
         import ray
     except ImportError:
@@ -198,7 +162,7 @@ def connected(address: str | None) -> Iterator[Cluster | None]:
     try:
         if not ray.cluster_resources().get("CPU"):
             warnings.warn("The Ray cluster has no CPU yet, so scoring waits for a node that has one.", stacklevel=3)
-        yield Cluster()
+        yield _Cluster(store)
     finally:
         if is_ours:
             ray.shutdown()

@@ -36,6 +36,7 @@ from pydantic import (
 from spanvet.checks.base import VERDICTS
 from spanvet.checks.own import KEYS, OwnCheck
 from spanvet.checks.scope import Scope
+from spanvet.credentials import without_secrets
 from spanvet.documents import folder_of, mistake, read_text, spelled
 from spanvet.errors import SpanvetError
 from spanvet.sessions.objects import Session, Step, Trace, sessions_of
@@ -300,7 +301,7 @@ def _explained(error: BaseException, file: str) -> str:
     """An error, with the last line of the user's file that it passed."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     place = f" ({Path(file).name}, line {lines[-1]})" if lines else ""
-    return f"{type(error).__name__}: {error}".removesuffix(": ") + place
+    return without_secrets(f"{type(error).__name__}: {error}").removesuffix(": ") + place
 
 
 def _reason(text: str) -> str:

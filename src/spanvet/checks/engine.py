@@ -14,9 +14,9 @@ from typing import Any
 import polars as pl
 
 from spanvet.checks import chances
+from spanvet.checks.ahead import Helpers, ahead
 from spanvet.checks.base import Check
 from spanvet.checks.chances import DAY_NS
-from spanvet.checks.cluster import Cluster
 from spanvet.checks.evaluation import Evaluation
 from spanvet.checks.judges import judges_in, require_models
 from spanvet.checks.judges.judging import Judging, current
@@ -25,6 +25,7 @@ from spanvet.checks.judges.rubric import least_cap
 from spanvet.checks.pieces import Pace, Piece, chunks
 from spanvet.checks.scoring import Scored, Scorer
 from spanvet.errors import SpanvetError
+from spanvet.ingest.redaction import kept_by
 from spanvet.spending import CapReachedError
 from spanvet.store import Store, by_session
 from spanvet.store.table import GRACE_HOURS, DataFile, Table
@@ -76,7 +77,7 @@ class Job:
     idle_batch: int | None = None
     retries_errors: bool = True
     run_id: str | None = None  # the test run whose cases these are
-    cluster: Cluster | None = None
+    helpers: Helpers | None = None
     is_stopped: Callable[[], bool] = lambda: False
     had_errors: bool = False
     scored: list[pl.Series] = field(default_factory=list)  # the sessions' keys
@@ -293,7 +294,7 @@ class _Pass:
         # A slice must keep a slow judge's connections busy.
         pace = Pace(max((4 * model.concurrency for model in require_models(self._checks)), default=1))
         pieces = self._pieces(files, sessions_in)
-        for piece in job.cluster.ahead(pieces) if job.cluster else pieces:
+        for piece in ahead(pieces, job.helpers, job.checks) if job.helpers else pieces:
             left = piece.sessions
             while not left.is_empty():
                 with lock:
@@ -313,11 +314,10 @@ class _Pass:
         self, files: Sequence[DataFile], sessions_in: Callable[[pl.LazyFrame], pl.DataFrame]
     ) -> Iterator[Piece]:
         job, listing, total = self._job, self._listing, sum(file.rows for file in files)
+        of_store = self._store.cache, kept_by(self._store)
         for chunk in chunks(files, with_text=any(check.needs_text() for check in self._checks)):
             items = listing.scan(chunk)
-            evaluation = Evaluation(
-                items, self._checks, job.cases is not None, job.run_id, self._panel, self._store.cache
-            )
+            evaluation = Evaluation(items, self._checks, job.cases is not None, job.run_id, self._panel, *of_store)
             scorer = Scorer(self._store, evaluation, job.cases, listing.listed_ns, self._retry_before_ns)
             # In order of time, never of draw: wherever a run stops, what it has scored is a fair sample of a period.
             sessions = sessions_in(items).sort("start_ns", "session_key")

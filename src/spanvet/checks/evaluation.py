@@ -8,11 +8,12 @@ from functools import cached_property
 
 import polars as pl
 
-from spanvet.checks import chances, together
+from spanvet.checks import chances, redacted, together
 from spanvet.checks.base import LAYERS, SKIPPED, Check, verdicts
 from spanvet.checks.judges import judges_in, require_models
 from spanvet.checks.judges.panel import Panel, with_receipts
 from spanvet.checks.scope import Scope, prepared
+from spanvet.ingest.redaction import Kept
 from spanvet.store.cache import Cache
 from spanvet.store.schemas import SCHEMAS
 
@@ -30,6 +31,7 @@ class Evaluation:
     run_id: str | None = None
     panel: Panel | None = None
     cache: Cache | None = None
+    redaction: Kept | None = None  # the store's rules
 
     def units(self, sessions: pl.DataFrame, cases: pl.DataFrame | None = None) -> pl.DataFrame:
         """A row for each check on each session or, with `cases`, on those for which that frame lists its index."""
@@ -98,10 +100,12 @@ class Evaluation:
             if scope.panel and check.own_layer == "judge":
                 asking.append((check, scope, units))
             else:
-                found.append(self._rows(check, scope, check.verdicts_on(scope), units, sessions))
+                found.append(
+                    self._rows(check, scope, redacted.verdicts_on(check, scope, self.redaction), units, sessions)
+                )
         if asking and self.panel:  # side by side, since a case with a gold answer has a check of its own
             model = require_models([asking[0][0]])[0]
-            ruled = self.panel.each(model, lambda one: one[0].verdicts_on(one[1]), asking)
+            ruled = self.panel.each(model, lambda one: redacted.verdicts_on(one[0], one[1], self.redaction), asking)
             found += [
                 self._rows(check, scope, rulings, units, sessions)
                 for (check, scope, units), rulings in zip(asking, ruled, strict=True)

@@ -18,6 +18,7 @@ from typing import Any
 
 from spanvet.checks.base import Check
 from spanvet.checks.custom import PythonCheck, file_of, run_file
+from spanvet.credentials import without_secrets
 from spanvet.errors import SpanvetError
 
 MAX_BYTES = 100 << 20
@@ -41,6 +42,7 @@ def pack(checks: Sequence[Check]) -> bytes:
         module = sys.modules.get(getattr(check.function, "__module__", ""))
         if (source := getattr(module, "__source__", None)) and module and module.__file__:
             parcel.scripts[module.__name__] = Path(module.__file__), source
+            paths.update(path for one in vars(module).values() if isinstance(one, PythonCheck) for path in one.uses)
         if root := _root_of(module) or _root_of(inspect.getmodule(None, file_of(check.function))):
             parcel.roots.add(root)
     for module in list(sys.modules.values()) if parcel.roots else []:
@@ -126,7 +128,7 @@ def _opened(packed: bytes) -> tuple[TemporaryDirectory[str], Path, list[Check]]:
                 run_file(name, here(path), source)
             return copy, working_folder, pickle.loads(parcel.checks)
     except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}".replace(copy.name, "")
+        cause = without_secrets(f"{type(error).__name__}: {error}").replace(copy.name, "")
         raise SpanvetError(
             f"loading a Python check raised {cause}. Every node needs the packages that it imports and the variables "
             "that it reads. List the files that it opens under `uses`."

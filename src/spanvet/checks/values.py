@@ -18,6 +18,7 @@ import polars as pl
 from pydantic import AfterValidator, JsonValue
 from pydantic_core import from_json
 
+from spanvet import placeholders
 from spanvet.documents import mistake, spelled
 
 Matcher = Callable[[Any], str | None]  # says how a value differs, or None if it matches
@@ -33,6 +34,10 @@ CONDITIONS = ("equals", "contains", "pattern", "one_of", "range", *_BOUNDS, "sch
 # What other tools call their conditions. Taken for keys of an object, these would silently never match.
 _FOREIGN = re.compile(
     r"\$?(eq|ne|[gl]te?|in|not(_\w+)?|regexp?|matches|(starts|ends)_?with|(greater|less)_than|m..imum|exists|between)"
+)
+_OPEN = re.compile(
+    rf"{placeholders.PATTERN}.*, expected (to match|to contain|at least|at most|above|below) "
+    rf"|does not fit the schema: .*{placeholders.PATTERN}"
 )
 _SHOWN_CHARACTERS = 80
 _encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -292,6 +297,11 @@ def _compiles(expected: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 # The type of a setting that holds an expectation.
 Expectation = Annotated[dict[str, JsonValue], AfterValidator(_compiles)]
+
+
+def is_open(problem: str) -> bool:
+    """Whether a difference hangs on characters that redaction has replaced."""
+    return _OPEN.search(problem) is not None
 
 
 def by_distinct(texts: pl.Series, function: Callable[[str], Any], dtype: Any = pl.String) -> pl.Series:

@@ -17,6 +17,7 @@ from spanvet.checks.judges.panel import Panel
 from spanvet.checks.judges.rubric import least_cap
 from spanvet.checks.sums import STATUSES, by_unit, over_units, rate_of
 from spanvet.errors import SpanvetError
+from spanvet.ingest.redaction import kept_by
 from spanvet.labels import records, sample, subjects, verdicts
 from spanvet.labels.records import OVERALL
 from spanvet.runs.results import STATUSES as WORST_FIRST
@@ -98,7 +99,7 @@ def choose(
 def scores(store: Store, items: pl.DataFrame, checks: Sequence[Check], panel: Panel | None) -> pl.DataFrame:
     """Rows as the table `scores` would get them, for the items of whole sessions."""
     try:
-        return Evaluation(items.lazy(), checks, panel=panel, cache=store.cache).of_all()
+        return Evaluation(items.lazy(), checks, panel=panel, cache=store.cache, redaction=kept_by(store)).of_all()
     except CapReachedError as error:
         raise SpanvetError(
             f"{error} What was paid for is kept, so trying again goes on from there. Or raise `max_cost_usd`."
