@@ -8,13 +8,13 @@ import polars as pl
 
 from spanvet import sampling
 from spanvet.sessions import digests, jsons
+from spanvet.sessions.columns import first_text, running_count
 from spanvet.sessions.upstream import IS_CUT
 
 col = pl.col
 _TOTALS = ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "cost_usd"]
 _IS_TRACE, _IS_TEXT = col("item") == "trace", col("item") == "text"
 _IS_TOOL, _IS_MODEL = col("kind").eq_missing("tool"), col("kind").eq_missing("model")
-_TEXT = pl.coalesce("input", "output")
 
 
 def _stable_keys(texts: pl.Series) -> pl.Series:
@@ -27,7 +27,7 @@ def with_session_keys(items: pl.DataFrame) -> pl.DataFrame:
     names = items.filter(_IS_TRACE).select("service", "session_id").unique()
     spelled = names.select(pl.format("{}:{}{}", col("service").str.len_bytes(), "service", "session_id")).to_series()
     keys = names.with_columns(session_key=_stable_keys(spelled))
-    return items.drop("session_key").join(keys, on=["service", "session_id"], maintain_order="left")
+    return items.drop("session_key").join(keys, on=["service", "session_id"], how="left", maintain_order="left")
 
 
 def sessions(items: pl.DataFrame, echoes: pl.Series, revision: int) -> pl.DataFrame:
@@ -37,15 +37,17 @@ def sessions(items: pl.DataFrame, echoes: pl.Series, revision: int) -> pl.DataFr
     """
     columns = items.columns
     items = _in_turns(items.filter(col("item") != "session"), echoes)
-    items = _without_history(_with_late_results(items))
+    items = _in_order_without_history(_with_late_results(items))
     is_message = (
         col("spoken")
         & ~col("hidden")
-        & pl.when(col("role").is_in(["system", "user"])).then("input").otherwise("output").is_not_null()
+        & pl.when(col("role").is_in(["system", "user"]))
+        .then(col("input").is_not_null())
+        .otherwise(col("output").is_not_null())
     )
 
     def numbered(where: pl.Expr) -> pl.Expr:
-        return pl.when(where).then(where.fill_null(False).cum_sum().over("session_key").cast(pl.Int64))
+        return pl.when(where).then(running_count(where, "session_key"))
 
     items = items.with_columns(position=numbered(_IS_TOOL & ~col("hidden")), message=numbered(is_message))
     items = items.with_columns(
@@ -122,7 +124,7 @@ def _in_turns(items: pl.DataFrame, echoes: pl.Series) -> pl.DataFrame:
     turns = turns.select(
         "trace_key",
         "goes_on",
-        turn=(~col("goes_on")).cum_sum().over("session_key").cast(pl.Int64),
+        turn=running_count(~col("goes_on"), "session_key"),
         continued=col("goes_on").shift(-1, fill_value=False),
     )
     # Sampling by trace cuts such a turn apart too, unless one call holds both its question and its answer.
@@ -131,14 +133,13 @@ def _in_turns(items: pl.DataFrame, echoes: pl.Series) -> pl.DataFrame:
     is_lost = _IS_TRACE & IS_CUT & col("is_piece")
     return (
         items.drop("hidden", "turn", "continued")
-        .join(places, on="trace_key", maintain_order="left")
+        .join(places, on="trace_key", how="left", maintain_order="left")
         .with_columns(
             hidden=col("hidden") | (is_question & col("goes_on")).fill_null(False),
             complete=col("complete") & ~is_lost,
             weight=pl.when(~is_lost).then("weight"),
         )
         .drop("goes_on", "is_piece")
-        .sort("rank", maintain_order=True)
     )
 
 
@@ -150,14 +151,14 @@ def _with_late_results(items: pl.DataFrame) -> pl.DataFrame:
     """
     items = items.with_row_index("row")
     key = ["session_key", "call_id"]
-    pending = items.filter(_IS_TOOL & ~col("has_span") & col("output").is_null()).select("row", *key)
+    pending = items.filter(_IS_TOOL & ~col("has_span") & col("output").is_null()).select("row", *key, col("rank") + 1)
     if pending.is_empty():
         return items.drop("row")
     has_run = _IS_TOOL & col("has_span") & col("requested_by").is_null()
     later = items.filter(has_run | (_IS_TEXT & (col("role") == "tool"))).select(
         "row", *key, "rank", "has_span", "output", "failed"
     )
-    pending = pending.join(items.select("row", "rank"), on="row", maintain_order="left").with_columns(col("rank") + 1)
+    pending = pending.sort("rank", "row")
     later = later.sort("rank", col("has_span").is_null(), "row").unique(
         ["rank", *key], keep="first", maintain_order=True
     )
@@ -171,23 +172,24 @@ def _with_late_results(items: pl.DataFrame) -> pl.DataFrame:
         items.join(found, on="row", how="left", maintain_order="left")
         .with_columns(
             hidden=col("hidden") | col("moved").fill_null(False),
-            output=pl.coalesce("output", "late"),
+            output=first_text("output", "late"),
             failed=pl.coalesce("failed", "late_failed"),
         )
         .drop("row", "moved", "late", "late_failed")
     )
 
 
-def _without_history(items: pl.DataFrame) -> pl.DataFrame:
+def _in_order_without_history(items: pl.DataFrame) -> pl.DataFrame:
     """Drops the texts that the session already has: instructions given again, and the history in each prompt."""
-    said = pl.when(_IS_TEXT).then(_TEXT).when(col("item") == "step").then("output")
+    said = first_text(pl.when(_IS_TEXT).then("input"), pl.when(~_IS_TRACE).then("output"))
     is_given = _IS_TEXT & (~col("spoken") | (col("role") == "system"))
     # Within a trace the transcript comes first, so that it is the copy in a prompt that goes.
-    text = pl.struct(said, is_instruction=col("role").eq_missing("system")).hash()
-    texts = items.select("session_key", "rank", "hidden", "spoken", text=text, is_given=is_given).with_row_index("row")
-    texts = texts.filter(~col("hidden")).sort("rank", "is_given", ~col("spoken"), "row")
-    repeated = texts.filter(col("is_given") & ~pl.struct("session_key", "text").is_first_distinct())["row"]
-    return items.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(repeated.implode()))
+    order = col("rank") * 4 + is_given * 2 + ~col("spoken").fill_null(True)
+    text = pl.struct("session_key", said.hash(), col("role").eq_missing("system")).hash()
+    texts = items.select("rank", "hidden", order=order, text=text, is_given=is_given).with_row_index("row")
+    shown = texts.filter(~col("hidden")).sort("order", maintain_order=True)
+    repeated = shown.filter(col("is_given") & ~col("text").is_first_distinct())["row"]
+    return items[texts.filter(~col("row").is_in(repeated.implode())).sort("rank", maintain_order=True)["row"]]
 
 
 def _totals(calls: pl.DataFrame, by: str) -> pl.DataFrame:
@@ -220,11 +222,11 @@ def _fingerprints(items: pl.DataFrame) -> pl.DataFrame:
         *("service", "session_id", "trace_id", "span_id", "start_ns", "end_ns", "kind", "name", "agent", "model"),
         *("failed", "complete", "tools_known", "truncated", "requested_by", "attributes", *_TOTALS, "input", "output"),
     ]
-    line = pl.concat_str((col(name).cast(pl.String).fill_null("\x1e") for name in facts), separator="\x1f")
+    known = pl.sum_horizontal(col(name).is_not_null().cast(pl.Int32) * 2**bit for bit, name in enumerate(facts))
     lines = (
-        items.filter(~col("hidden"))
-        .select("session_key", line=line)
+        items.select("session_key", "hidden", line=pl.concat_str(known, *facts, separator="\x1f", ignore_nulls=True))
+        .filter(~col("hidden"))
         .group_by("session_key")
-        .agg(col("line").str.join("\n"))
+        .agg("line")
     )
-    return lines.select("session_key", fingerprint=_stable_keys(lines["line"]))
+    return lines.select("session_key", fingerprint=_stable_keys(lines["line"].list.join("\n")))

@@ -14,6 +14,8 @@ col = pl.col
 _BUCKETS = ("input", "output", "cache_read", "cache_write")
 _RATES = pl.Schema({"group": pl.UInt32, "above": pl.Int64, **dict.fromkeys((*_BUCKETS, "request"), pl.Float64)})
 _PERIOD_SECONDS = 1800  # some prices depend on the date or on the time of day
+# By the id of a price in genai-prices, which cannot be hashed. Keeping the price keeps its id taken.
+_known_tiers: dict[int, tuple[Any, list[tuple[Any, ...]]]] = {}
 
 
 class Prices:
@@ -60,10 +62,16 @@ class Prices:
         if listed is None:
             return []
         price = listed.get_prices(datetime.fromtimestamp(period * _PERIOD_SECONDS, UTC))
-        rates = [getattr(price, f"{bucket}_mtok") for bucket in _BUCKETS]
-        starts = sorted({-1, *(tier.start for rate in rates for tier in getattr(rate, "tiers", ()))})
-        request = price.requests_kcount and float(price.requests_kcount) / 1000
-        return [(start, *(_rate(rate, start) for rate in rates), request) for start in starts]
+        if id(price) not in _known_tiers:
+            _known_tiers[id(price)] = price, _listed_tiers(price)
+        return _known_tiers[id(price)][1]
+
+
+def _listed_tiers(price: Any) -> list[tuple[Any, ...]]:
+    rates = [getattr(price, f"{bucket}_mtok") for bucket in _BUCKETS]
+    starts = sorted({-1, *(tier.start for rate in rates for tier in getattr(rate, "tiers", ()))})
+    request = price.requests_kcount and float(price.requests_kcount) / 1000
+    return [(start, *(_rate(rate, start) for rate in rates), request) for start in starts]
 
 
 def _rate(rate: Any, start: int) -> float | None:

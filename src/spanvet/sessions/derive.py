@@ -50,7 +50,7 @@ def update(
     """Commits each chunk in turn and yields it. Traces are read ahead by `threads`, and joined to sessions in order."""
 
     def read(chunk: Chunk) -> tuple[pl.Series, pl.DataFrame]:
-        rows = _frame(chunk.source.read(chunk.files, ["trace_key", "batch"]))
+        rows = by_session.scan(chunk.source, chunk.files).select("trace_key", "batch").collect()
         arrived = rows.filter(col("batch") > chunk.after)["trace_key"].unique()
         is_all_new = chunk.source is store.spans and all(file.low["batch"] > chunk.after for file in chunk.files)
         return arrived, _read_traces(store, table, settings, arrived, chunk.reach, chunk.files if is_all_new else [])
@@ -119,7 +119,9 @@ def _read_traces(
         rows = _frame(
             source.find("trace_key", keys.to_numpy(), list(dict.fromkeys([*columns, "batch"])), outside=outside)
         )
-        return pl.concat([_frame(source.read(read, columns)), rows.filter(col("batch") <= last).select(columns)])
+        return pl.concat(
+            [by_session.scan(source, read).select(columns).collect(), rows.filter(col("batch") <= last).select(columns)]
+        )
 
     spans, logs = found(store.spans, facts.SPAN_COLUMNS, whole), found(store.logs, facts.LOG_COLUMNS, [])
     empty = by_session.schema_of(table).to_frame()

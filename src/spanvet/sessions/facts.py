@@ -8,6 +8,7 @@ from typing import get_args
 import polars as pl
 
 from spanvet.sessions import digests, jsons, tree
+from spanvet.sessions.columns import first_text, spread
 from spanvet.sessions.dialects import DIALECTS
 from spanvet.sessions.dialects.base import Fact, Recorded
 
@@ -137,8 +138,7 @@ def _facts(spans: pl.DataFrame, recorded: Recorded, mapped: Mapping[str, Sequenc
     pairs = pl.concat([recorded.attributes.drop("type"), *gathered]).filter(col("key").is_in(wanted))
     nothing = pl.repeat(None, len(spans), dtype=pl.String, eager=True)
     present = {
-        # Reversed, so that of two values for one key the first is written last.
-        str(key): nothing.clone().scatter(rows["span"].reverse(), rows["value"].reverse())
+        str(key): spread(rows["value"], rows["span"], len(spans))
         for (key,), rows in pairs.partition_by("key", as_dict=True, include_key=False).items()
     }
     given = {
@@ -156,7 +156,7 @@ def _facts(spans: pl.DataFrame, recorded: Recorded, mapped: Mapping[str, Sequenc
         options = [source for source in sources[fact] if applies(source)]
         if fact in _NAMES:
             options = [source.replace(_BLANKS, None) for source in options]
-        return pl.coalesce(*options, nothing).alias(fact)
+        return (first_text(*options) if len(options) > 1 else options[0] if options else pl.lit(nothing)).alias(fact)
 
     return wide.select(map(first, sources))
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 import duckdb
 import polars as pl
 
+from spanvet.sessions.columns import first_text
 from spanvet.store.sql import memory_database
 
 
@@ -22,12 +23,11 @@ def _database() -> duckdb.DuckDBPyConnection:
 def _apply(documents: pl.Series, sql: str) -> pl.Series:
     table = documents.alias("doc").to_frame().to_arrow(compat_level=pl.CompatLevel.newest())
     with _database().cursor() as cursor:
-        cursor.register("documents", table)
+        rows = cursor.from_arrow(table)
         try:
-            result = cursor.sql(f"SELECT {sql} FROM documents").to_arrow_table()
+            result = rows.select(sql).to_arrow_table()
         except duckdb.InvalidInputException:  # checking first would parse everything twice
-            guarded = f"SELECT {sql} FROM (SELECT CASE WHEN json_valid(doc) THEN doc END AS doc FROM documents)"
-            result = cursor.sql(guarded).to_arrow_table()
+            result = rows.select("CASE WHEN json_valid(doc) THEN doc END AS doc").select(sql).to_arrow_table()
     return cast(pl.DataFrame, pl.from_arrow(result)).to_series().alias(documents.name)
 
 
@@ -69,7 +69,7 @@ def merged(objects: pl.Expr) -> pl.Expr:
 
 def unquoted(column: pl.Expr) -> pl.Expr:
     """The text inside a JSON string; any other value as it is."""
-    return pl.coalesce(_mapped(_starting(column, '"'), "doc ->> '$'"), column)
+    return first_text(_mapped(_starting(column, '"'), "doc ->> '$'"), column)
 
 
 def compact(column: pl.Expr) -> pl.Expr:
@@ -79,7 +79,7 @@ def compact(column: pl.Expr) -> pl.Expr:
 
 def quoted(column: pl.Expr) -> pl.Expr:
     """A text as a JSON string; NULL becomes `null`."""
-    return pl.struct(column.alias("v")).struct.json_encode().str.slice(len('{"v":')).str.strip_suffix("}")
+    return pl.struct(column.alias("v")).struct.json_encode().str.slice(len('{"v":')).str.head(-1)
 
 
 def typed(kind: pl.Expr, value: pl.Expr) -> pl.Expr:
@@ -90,7 +90,7 @@ def typed(kind: pl.Expr, value: pl.Expr) -> pl.Expr:
 
 def joined(items: pl.Expr, brackets: str = "[]") -> pl.Expr:
     """In an aggregation: a group's JSON values as an array, or its members as an object."""
-    return pl.concat_str(pl.lit(brackets[0]), items.drop_nulls().str.join(","), pl.lit(brackets[1]))
+    return pl.concat_str(pl.lit(brackets[0]), items.implode().list.join(","), pl.lit(brackets[1]))
 
 
 def shaped(documents: pl.Series, shape: Any) -> pl.Series:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import polars as pl
 
 from spanvet.sessions import jsons
+from spanvet.sessions.columns import first_text
 
 Side = Literal["input", "output"]
 col = pl.col
@@ -84,11 +85,12 @@ _RESULT_TYPES = [
     "function_call_output",
     "server_tool_call_response",
 ]
+_LISTS_RESULTS = r'"(tool_call_response|tool-result|toolResult|function_?[rR]esponse)"'
 
 PARTS = pl.Schema(
     {
         "doc": pl.UInt32,  # the document's index
-        "index": pl.Int64,  # the message's place in the document
+        "index": pl.Int64,  # orders a document's messages
         "role": pl.String,  # system, user, assistant or tool
         "type": pl.String,  # text, call or result; NULL for anything else, such as an image
         "text": pl.String,  # the words, a call's arguments, or a result
@@ -97,6 +99,7 @@ PARTS = pl.Schema(
         "failed": pl.Boolean,
     }
 )
+_READ_PARTS = pl.Schema({"key": pl.UInt32, **dict(list(PARTS.items())[2:])})
 
 
 def read(documents: pl.Series, side: Side) -> pl.DataFrame:
@@ -105,20 +108,51 @@ def read(documents: pl.Series, side: Side) -> pl.DataFrame:
     if docs.is_empty():
         return PARTS.to_frame()
     lists = _message_lists(docs, side)
-    messages = (
-        lists.select("doc", jsons.shaped(lists["json"], ["JSON"]))
-        .explode("json")
-        .drop_nulls()
-        .with_columns(index=pl.int_range(pl.len()), key=col("json").hash())
-    )
-    # Each call repeats the history, so most messages occur many times; each is parsed once.
-    parts = _parts(messages.filter(col("key").is_first_distinct()).select("key", "json"))
+    if lists.is_empty():
+        return PARTS.to_frame()
+    pieces, messages = _messages(lists)
+    parts = _parts(messages.drop("key", "nth").with_row_index("key")).sort("key", maintain_order=True)
+    parts = messages.select("key", "nth")[parts["key"]].hstack(parts.drop("key"))
     return (
-        messages.drop("json")
+        pieces.select("doc", "key", piece=pl.int_range(pl.len()))
         .join(parts, on="key", maintain_order="left_right")
-        .with_columns(col("role").fill_null("user" if side == "input" else "assistant"))
+        .with_columns(
+            col("role").fill_null("user" if side == "input" else "assistant"),
+            index=col("piece") * len(messages) + col("nth"),
+        )
         .select(PARTS.names())
     )
+
+
+def _messages(lists: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The lists' pieces (`doc`, `key`), and the fields of the messages in each distinct piece.
+
+    Each call repeats the history, so lists are cut apart before they are parsed, wherever another message seems to
+    begin as the first does. If all of a list's pieces are JSON then the cuts were right; else it is parsed whole.
+    """
+    json, start = col("json"), col("start")
+    lists = lists.with_row_index("list").with_columns(
+        start=pl.when(json.str.ends_with("}]")).then(json.str.extract(r'^\[(\{"[a-z_]+": ?)'))
+    )
+    gap = pl.when(start.str.ends_with(" ")).then(pl.lit("}, ")).otherwise(pl.lit("},"))
+    inside = json.str.slice(start.str.len_bytes() + 1).str.head(-2)
+    pieces = lists.drop_nulls("start").with_columns(json=inside.str.split(gap + start)).explode("json")
+    pieces = pieces.with_columns(key=json.hash() ^ start.hash(1))
+    parsed = _parsed(pieces, pl.concat_str(pl.lit("["), start, json, pl.lit("}]")))
+    miscut = pieces.join(parsed.filter(col("messages").is_null()), on="key", how="semi")["list"].implode()
+    whole = lists.filter(start.is_null() | col("list").is_in(miscut)).with_columns(key=json.hash())
+    if not whole.is_empty():
+        pieces = pl.concat([pieces.filter(~col("list").is_in(miscut)), whole]).sort("list", maintain_order=True)
+        parsed = pl.concat([parsed, _parsed(whole, json)])
+    messages = parsed.select("key", "messages").explode("messages").unnest("messages")
+    # A message with no role may be a part by itself, to be read again as one.
+    unparsed = jsons.shaped(parsed["json"], ["JSON"]).explode() if messages["role"].has_nulls() else None
+    return pieces, messages.with_columns(nth=pl.int_range(pl.len()), json=pl.lit(unparsed, pl.String))
+
+
+def _parsed(pieces: pl.DataFrame, json: pl.Expr) -> pl.DataFrame:
+    distinct = pieces.filter(col("key").is_first_distinct()).select("key", json=json)
+    return distinct.with_columns(messages=jsons.shaped(distinct["json"], [_MESSAGE]))
 
 
 def as_message(role: str, content: pl.Expr) -> pl.Expr:
@@ -131,9 +165,9 @@ def _message_lists(docs: pl.DataFrame, side: Side) -> pl.DataFrame:
     json, found = col("json"), []
     speaker = "user" if side == "input" else "assistant"
     looks_like_json = json.str.contains(r'^\s*(\[\s*[\[{\]]|\{\s*["}]|".*"\s*$)')
-    docs = docs.with_columns(plain=pl.when(~looks_like_json).then(json)).select(
-        "doc", json=pl.when(col("plain").is_null()).then(json.str.strip_chars()).otherwise(jsons.quoted(col("plain")))
-    )
+    padded = pl.when(json.str.contains(r"^\s") | json.str.contains(r"\s$")).then(json)
+    plain = pl.when(~looks_like_json).then(jsons.quoted(pl.when(~looks_like_json).then(json)))
+    docs = docs.select("doc", json=first_text(plain, padded.str.strip_chars(), json))
     for _ in range(5):
         is_list = json.str.starts_with("[") & ~json.str.contains(r"^\[\s*\[")
         found.append(docs.filter(is_list))
@@ -162,12 +196,7 @@ def _message_lists(docs: pl.DataFrame, side: Side) -> pl.DataFrame:
     return pl.concat(found).sort("doc", maintain_order=True)
 
 
-def _message_fields(messages: pl.DataFrame) -> pl.DataFrame:
-    return messages.hstack(jsons.shaped(messages["json"], _MESSAGE).struct.unnest())
-
-
-def _parts(messages: pl.DataFrame) -> pl.DataFrame:
-    fields = _message_fields(messages)
+def _parts(fields: pl.DataFrame) -> pl.DataFrame:
     # LangChain puts a message's fields one level down, and the GenAI events put Gemini's message in `content`.
     inner = pl.coalesce(
         pl.when(col("role").is_null() & col("content").is_null()).then(pl.coalesce("kwargs", "data")),
@@ -175,20 +204,23 @@ def _parts(messages: pl.DataFrame) -> pl.DataFrame:
     )
     wrapped = fields.select("key", json=inner, outer=pl.coalesce("role", "type")).drop_nulls("json")
     if not wrapped.is_empty():
-        opened = _message_fields(wrapped).with_columns(type=pl.coalesce("type", "outer")).drop("outer")
+        opened = wrapped.hstack(jsons.shaped(wrapped["json"], _MESSAGE).struct.unnest())
+        opened = opened.with_columns(type=pl.coalesce("type", "outer")).select(fields.columns)
         fields = pl.concat([fields.filter(inner.is_null()), opened])
-    content = pl.coalesce("parts", "content")
+    fields, content = fields.with_columns(content=first_text("parts", "content")), col("content")
     # A role may be an enum's text, as in `MessageRole.USER`.
     role = pl.coalesce("role", "type").str.to_lowercase().str.replace(r"^\w*role\.", "")
     role = role.replace_strict(_ROLES, default=None)
     is_bare_part = col("role").is_null() & col("type").is_in(_TEXT_TYPES + _CALL_TYPES + _RESULT_TYPES)
     # A tool's message is its result, unless it lists results that carry their own ids.
-    lists_results = content.str.contains(r'^\[\{.*"(tool_call_response|tool-result|toolResult|function_?[rR]esponse)"')
+    lists_results = content.str.starts_with("[{") & (
+        pl.when(col("role") == "tool").then(content).str.contains(_LISTS_RESULTS)
+    )
     fields = (
         fields.with_columns(role=role, is_unsigned=col("role").is_null() & col("parts").is_not_null())
         .filter(col("role").is_not_null() | is_bare_part | col("is_unsigned"))
         .with_columns(
-            parts=pl.when(is_bare_part).then("[" + col("json") + "]").otherwise(content),
+            parts=first_text("[" + pl.when(is_bare_part).then("json") + "]", content),
             is_result=((col("role") == "tool") & ~lists_results).fill_null(False),
         )
     )
@@ -215,46 +247,46 @@ def _parts(messages: pl.DataFrame) -> pl.DataFrame:
         .when(col("type") == "call")
         .then(pl.lit("assistant"))
         .otherwise("role"),
-        text=pl.coalesce(result_text(pl.when(is_result).then("text")), "text"),
+        text=first_text(result_text(pl.when(is_result).then("text")), "text"),
     )
 
 
 def _listed_parts(messages: pl.DataFrame, column: str, *, are_calls: bool) -> pl.DataFrame:
-    parts = messages.select("key", "role", jsons.shaped(messages[column], [_PART])).explode(column).unnest(column)
+    if messages.is_empty():
+        return _READ_PARTS.to_frame()
+    # Each field that is looked for takes time, and any one stack uses few of them.
+    named = set(messages[column].str.extract_many([f'"{name}":' for name in _PART]).explode().unique())
+    shape = {name: kind for name, kind in _PART.items() if f'"{name}":' in named or name == "type"}
+    parts = messages.select("key", "role", jsons.shaped(messages[column], [shape])).explode(column).unnest(column)
+    parts = parts.with_columns(pl.lit(None, pl.String).alias(name) for name in _PART if name not in shape)
 
     def first(*names: str) -> pl.Expr:
         """The first of these fields that the part has, in a wrapper or by itself."""
-        wrappers = {**_CALL_WRAPPERS, **_RESULT_WRAPPERS}
-        inside = [col(key).struct.field(name) for key, shape in wrappers.items() for name in names if name in shape]
-        return pl.coalesce(*inside, *(col(name) for name in names if name in _PART))
+        wrappers = {key: fields for key, fields in shape.items() if isinstance(fields, dict)}
+        inside = [col(key).struct.field(name) for key, fields in wrappers.items() for name in names if name in fields]
+        return first_text(*inside, *(name for name in names if name in _PART))
 
     def has(wrappers: dict[str, Any]) -> pl.Expr:
         return pl.any_horizontal(col(key).is_not_null() for key in wrappers)
 
     is_call = pl.lit(are_calls) | col("type").is_in(_CALL_TYPES) | has(_CALL_WRAPPERS)
     is_result = col("type").is_in(_RESULT_TYPES) | has(_RESULT_WRAPPERS)
-    words = pl.coalesce("text", "content", "refusal")
+    words = first_text("text", "content", "refusal")
     is_text = col("type").is_in(_TEXT_TYPES).fill_null(True) & words.is_not_null() & col("thought").ne_missing("true")
     failed = pl.coalesce(
         col("is_error") == "true",
-        first("status") == "error",
+        *([first("status") == "error"] if "toolResult" in shape else []),
         pl.when(is_result).then(col("output").str.extract(r'^\{"type":"([\w-]+)","value"').str.starts_with("error")),
     )
-    return parts.select(
+    kind = (
+        pl.when(is_call).then(pl.lit("call")).when(is_result).then(pl.lit("result")).when(is_text).then(pl.lit("text"))
+    )
+    texts = {"call": first(*_ARGUMENT_FIELDS), "result": first(*_RESULT_FIELDS), "text": words}
+    return parts.with_columns(kind=kind).select(
         "key",
         "role",
-        type=pl.when(is_call)
-        .then(pl.lit("call"))
-        .when(is_result)
-        .then(pl.lit("result"))
-        .when(is_text)
-        .then(pl.lit("text")),
-        text=pl.when(is_call)
-        .then(first(*_ARGUMENT_FIELDS))
-        .when(is_result)
-        .then(first(*_RESULT_FIELDS))
-        .when(is_text)
-        .then(words),
+        type="kind",
+        text=first_text(*(pl.when(col("kind") == name).then(text) for name, text in texts.items())),
         call_id=first(*_ID_FIELDS),
         name=first("name", "toolName"),
         failed=failed,
@@ -264,15 +296,15 @@ def _listed_parts(messages: pl.DataFrame, column: str, *, are_calls: bool) -> pl
 def result_text(result: pl.Expr) -> pl.Expr:
     """What a tool returned, without the wrapper that a framework put around it."""
 
-    def inside(pattern: str, *paths: str) -> pl.Expr:
-        return jsons.text(pl.when(result.str.contains(pattern)).then(result), *paths)
+    def inside(is_wrapped: pl.Expr, *paths: str) -> pl.Expr:
+        return jsons.text(pl.when(is_wrapped).then(result), *paths)
 
-    string = r'"([^"\\]|\\.)*"'
-    return pl.coalesce(
-        inside(rf'^\[\{{("type": ?"text", ?)?"text": ?{string}(, ?"type": ?"text")?\}}\]$', "$[0].text"),
-        inside(r'^\{"type": ?"(json|text|error-text|error-json)", ?"value":', "$.value"),
+    string, has = r'"([^"\\]|\\.)*"', result.str.contains
+    return first_text(
+        inside(has(rf'^\[\{{("type": ?"text", ?)?"text": ?{string}(, ?"type": ?"text")?\}}\]$'), "$[0].text"),
+        inside(has(r'^\{"type": ?"(json|text|error-text|error-json)", ?"value":'), "$.value"),
         inside(
-            r'^\{(?s:.*)"tool_call_id": ?"',  # a LangChain ToolMessage
+            result.str.starts_with("{") & has('"tool_call_id": ?"'),  # a LangChain ToolMessage
             *("$.data.content", "$.output.content", "$.output.kwargs.content", "$.kwargs.content", "$.content"),
         ),
         result,

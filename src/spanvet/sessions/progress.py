@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from spanvet.store import Store
 from spanvet.store.table import DataFile, Table
+from spanvet.store.tidy import tidy_if_unattended
 
 if TYPE_CHECKING:
     from spanvet.sessions.derive import Chunk
@@ -74,6 +75,7 @@ def catch_up(store: Store, advance: Callable[[int, int], None] | None = None, *,
                 if advance:
                     advance(done, total)
     store.publish(reading)
+    tidy_if_unattended(store)
     return table
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import polars as pl
 
 from spanvet.sessions import jsons
+from spanvet.sessions.columns import first_text, with_place
 
 col = pl.col
 # A hand-off's span only names the next agent, so its tool's name is a guess until the request for it is found.
@@ -43,7 +44,7 @@ def find(tools: pl.DataFrame, models: pl.DataFrame, inputs: pl.DataFrame, output
     with_span = paired.with_columns(
         arguments=pl.coalesce(pl.when(is_named).then("arguments"), "arguments_asked", "arguments"),
         name=pl.coalesce(pl.when(_IS_HANDOFF).then("name_asked"), "name"),
-        result=pl.coalesce("result", "result_asked"),
+        result=first_text("result", "result_asked"),
         call_id=pl.coalesce("call_id", "call_id_asked"),
         failed=col("failed") | col("failed_asked").fill_null(False),
         agent=pl.coalesce("agent_asked", "agent"),
@@ -83,14 +84,15 @@ def _with_results(requests: pl.DataFrame, inputs: pl.DataFrame, outputs: pl.Data
     told = (
         told.filter(col("type") == "result")
         .with_columns(key=pl.coalesce("call_id", "name", pl.lit("")))
-        .select("trace", "at", "key", "text", "failed", last=col("at").cum_count(reverse=True).over("at", "key"))
+        .select("trace", "at", "key", "text", "failed")
+        .pipe(with_place, ["at", "key"], "last", reverse=True)
         .sort("at")
     )
     requests = requests.with_columns(
         at=col("requested_by") * 2 + 1, result=pl.lit(None, pl.String), failed=pl.lit(None, pl.Boolean), answered=False
     )
     for key in (col("call_id"), col("name"), pl.lit("")):
-        found = requests.with_columns(key=key).with_columns(last=col("at").cum_count(reverse=True).over("at", "key"))
+        found = with_place(requests.with_columns(key=key), ["at", "key"], "last", reverse=True)
         found = found.join_asof(
             told.with_columns(is_told=True),
             on="at",
@@ -99,7 +101,7 @@ def _with_results(requests: pl.DataFrame, inputs: pl.DataFrame, outputs: pl.Data
             check_sortedness=False,
         )
         requests = found.with_columns(
-            result=pl.when("answered").then("result").otherwise("text"),
+            result=first_text("result", pl.when(~col("answered")).then("text")),
             failed=pl.when("answered").then("failed").otherwise("failed_right"),
             answered=col("answered") | col("is_told").fill_null(False),
         ).select(requests.columns)
@@ -115,9 +117,9 @@ def _pairs(tools: pl.DataFrame, requests: pl.DataFrame) -> pl.DataFrame:
         tools = tools if key else tools.filter(_IS_HANDOFF)
         if tools.is_empty() or requests.is_empty():
             break
-        nth = col("trace").cum_count().over("trace", *key).alias("nth")
-        found = tools.select("trace", "span", *key, nth).join(
-            requests.select("trace", "request", "requested_by", *key, nth), on=["trace", *key, "nth"]
+        same = ["trace", *key]
+        found = with_place(tools.select("span", *same), same, "nth").join(
+            with_place(requests.select("request", "requested_by", *same), same, "nth"), on=[*same, "nth"]
         )
         pairs.append(found.filter((col("requested_by") < col("span")) | (key == ["call_id"])).select("span", "request"))
         tools = tools.join(pairs[-1], on="span", how="anti", maintain_order="left")

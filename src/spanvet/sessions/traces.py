@@ -6,6 +6,7 @@ import polars as pl
 
 from spanvet import marks
 from spanvet.sessions import jsons, messages, repeats, tool_calls, tree, turns, upstream
+from spanvet.sessions.columns import first_text, running_count
 from spanvet.sessions.cost import Prices
 from spanvet.sessions.tree import NONE
 
@@ -16,7 +17,10 @@ _OPERATION = r"^(?:execute_tool|invoke_agent|invoke_workflow) "
 
 
 def read(spans: pl.DataFrame, prices: Prices) -> pl.DataFrame:
-    """From `facts.read` to the items of kind trace, step and text, in order. What needs the session is left out."""
+    """From `facts.read` to the items of kind trace, step and text. What needs the session is left out.
+
+    Each trace's items are in order, but do not stand together.
+    """
     spans = _with_ancestry(repeats.merge(_with_own_content(spans)))
     models = _without_repeated_history(_model_calls(spans))
     inputs, outputs = (_parts(models, side) for side in ("input", "output"))
@@ -30,32 +34,42 @@ def read(spans: pl.DataFrame, prices: Prices) -> pl.DataFrame:
     traces, texts = turns.read(traces, spans, models, inputs)
     steps = _steps(spans, models, calls)
     identity = traces.select("trace", "trace_key", "trace_id", "service", "session_id")
-    inside = pl.concat([steps, texts], how="diagonal_relaxed").join(identity, on="trace")
-    items = pl.concat([traces.with_columns(item=pl.lit("trace"), place=-2), inside], how="diagonal_relaxed")
-    return items.sort("trace", "place", "step", maintain_order=True)
+    before, after = (texts.filter(col("place") == place) for place in (-1, 1))
+    inside = [rows.join(identity, on="trace", how="left", maintain_order="left") for rows in (before, steps, after)]
+    items = pl.concat([traces.with_columns(item=pl.lit("trace")), *inside], how="diagonal_relaxed")
+    return items.drop_nulls("trace_key")
 
 
 def _with_own_content(spans: pl.DataFrame) -> pl.DataFrame:
     """A model's or a tool's plain input and output are its messages, or its arguments and result."""
     is_model, is_tool = col("kind") == "model", col("kind") == "tool"
-    return spans.with_columns(
-        name=pl.coalesce(
-            pl.when(col("kind") == "agent").then("agent"), "name", col("span_name").str.replace(_OPERATION, "")
-        ),
-        prompt=pl.coalesce("prompt", pl.when(is_model).then("input")),
-        reply=pl.coalesce("reply", pl.when(is_model).then("output")),
-        arguments=pl.when(is_tool).then(pl.coalesce("arguments", "input")),
-        result=messages.result_text(pl.when(is_tool).then(pl.coalesce("result", "output"))),
-        is_wrapper=False,
-    ).with_columns(
-        truncated=pl.any_horizontal("truncated", *map(_is_cut, ("prompt", "reply", "arguments", "result"))),
-        arguments=pl.when(~_is_cut("arguments")).then("arguments"),  # a part of them would read as wrong arguments
+    return (
+        spans.with_columns(
+            name=pl.coalesce(
+                pl.when(col("kind") == "agent").then("agent"), "name", col("span_name").str.replace(_OPERATION, "")
+            ),
+            prompt=first_text("prompt", pl.when(is_model).then("input")),
+            reply=first_text("reply", pl.when(is_model).then("output")),
+            arguments=pl.when(is_tool).then(first_text("arguments", "input")),
+            result=pl.when(is_tool).then(first_text("result", "output")),
+            is_wrapper=False,
+        )
+        .with_columns(result=messages.result_text(col("result")))
+        .with_columns(
+            truncated=pl.any_horizontal("truncated", *map(_is_cut, ("prompt", "reply", "arguments", "result"))),
+            arguments=pl.when(~_is_cut("arguments")).then("arguments"),  # a part of them would read as wrong arguments
+        )
     )
 
 
 def _is_cut(name: str) -> pl.Expr:
     """JSON that stops short. A limit on an attribute's length leaves no other sign."""
-    head, tail = col(name).str.head(16), col(name).str.strip_chars_end()
+    text = col(name)
+    is_closed = (text.str.starts_with("[") & text.str.ends_with("]")) | (
+        text.str.starts_with("{") & text.str.ends_with("}")
+    )
+    text = pl.when(~is_closed).then(text)
+    head, tail = text.str.head(16), text.str.strip_chars_end()
     is_list, is_object = head.str.contains(r'^\[\s*\{\s*"'), head.str.contains(r'^\{\s*"')
     return ((is_list & ~tail.str.ends_with("]")) | (is_object & ~tail.str.ends_with("}"))).fill_null(False)
 
@@ -112,17 +126,14 @@ def _without_repeated_history(models: pl.DataFrame) -> pl.DataFrame:
 
     Calls that build on one another get the same `thread`.
     """
-    prompt, head = col("prompt"), col("head")
-    models = models.with_columns(
-        head=pl.when((col("trace") == col("trace").shift()) & prompt.shift().str.ends_with("]")).then(
-            prompt.shift().str.strip_suffix("]")
-        )
-    ).with_columns(
-        rest=pl.when(prompt.str.starts_with(head) & head.str.starts_with("[")).then(prompt.str.strip_prefix(head))
+    prompt, head, before = col("prompt"), col("head"), col("prompt").shift()
+    is_list = (col("trace") == col("trace").shift()) & before.str.starts_with("[") & before.str.ends_with("]")
+    models = models.with_columns(head=pl.when(is_list).then(before.str.head(-1))).with_columns(
+        rest=pl.when(prompt.str.starts_with(head)).then(prompt).str.strip_prefix(head)
     )
     extends = col("rest").str.starts_with(",").fill_null(False)
     return models.with_columns(
-        prompt=pl.when(extends).then("[" + col("rest").str.strip_prefix(",")).otherwise(prompt),
+        prompt=first_text("[" + pl.when(extends).then(col("rest").str.slice(1)), prompt),
         thread=(~extends).cum_sum(),
     ).drop("head", "rest")
 
@@ -146,7 +157,8 @@ def _traces(spans: pl.DataFrame, models: pl.DataFrame, calls: pl.DataFrame) -> p
         *("start_ns", "end_ns", "cut_off", "depth", "failed", "kind", "scope", "ended", "batch", "tool_set"),
     ).sort("depth", "cut_off", maintain_order=True)
     traces = outer_first.group_by("trace").agg(
-        col("trace_key", "trace_id", "span_id", "service", "resource", "trace_state", "attributes", "failed").first(),
+        col("trace_key", "trace_id", "span_id", "service", "resource", "attributes", "failed").first(),
+        upstream.STATE,
         session_id=col("session").drop_nulls().first(),
         start_ns=col("start_ns").min(),
         end_ns=col("end_ns").max(),
@@ -167,6 +179,9 @@ def _traces(spans: pl.DataFrame, models: pl.DataFrame, calls: pl.DataFrame) -> p
     unseen = unread.join(calls.filter("has_span"), on="trace", how="anti")["trace"]
     # Without steps, only a trace that names a session and is no plain HTTP, RPC or database call can be a turn.
     is_plumbing = col("attributes").str.contains(r'[{,]"(http|url|db|rpc|messaging)\.').fill_null(False)
+    versions = traces.select(col("resource").unique()).with_columns(
+        service_version=jsons.text(col("resource"), '$."service.version"')
+    )
     named = col("session_id")
     named_run, traced_run = named.str.extract(marks.SESSION), col("trace_id").str.extract(marks.TRACE)
     return (
@@ -191,7 +206,7 @@ def _traces(spans: pl.DataFrame, models: pl.DataFrame, calls: pl.DataFrame) -> p
             attributes=col("attributes").fill_null("{}"),
         )
         .drop_nulls("shape")
-        .with_columns(service_version=jsons.text(col("resource"), '$."service.version"'))
+        .join(versions, on="resource", how="left")
         .drop("steps", "calls", "tools", "turn_spans")
     )
 
@@ -246,7 +261,7 @@ def _steps(spans: pl.DataFrame, models: pl.DataFrame, calls: pl.DataFrame) -> pl
         nulls_last=False,
         maintain_order=True,
     )
-    steps = steps.with_columns(step=col("trace").cum_count().over("trace").cast(pl.Int64))
+    steps = steps.with_columns(step=running_count(col("trace").is_not_null(), "trace"))
     numbers = steps.filter(col("kind") == "model").select(requested_by="span", asking_step="step")
     steps = steps.join(numbers, on="requested_by", how="left", maintain_order="left")
     owners = steps.filter("has_span").unique("span", keep="first").select(above="span", parent_step="step")
@@ -258,7 +273,6 @@ def _steps(spans: pl.DataFrame, models: pl.DataFrame, calls: pl.DataFrame) -> pl
         .with_columns(
             requested_by="asking_step",
             item=pl.lit("step"),
-            place=0,
             spoken=col("role").is_not_null(),
             truncated=col("truncated").fill_null(False),
             error=pl.when("failed").then("error"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import polars as pl
 
 from spanvet.sessions import jsons, messages, tree
+from spanvet.sessions.columns import first_text, spread
 from spanvet.sessions.tree import NONE
 
 col = pl.col
@@ -22,13 +23,15 @@ def _last_user_text(parts: pl.DataFrame, by: str) -> pl.DataFrame:
     )
     last = last.group_by(by).max().select(by, index="asked", is_new=(col("asked") > col("answered")).fill_null(True))
     words = parts.filter(is_user & _IS_WORDS).join(last, on=[by, "index"], maintain_order="left")
-    return words.group_by(by).agg(col("is_new").first(), input=col("text").str.join("\n"))
+    return words.group_by(by).agg(col("is_new").first(), input=col("text").implode().list.join("\n"))
 
 
 def with_texts(models: pl.DataFrame, inputs: pl.DataFrame, outputs: pl.DataFrame) -> pl.DataFrame:
     """Adds each model call's `input` (the user's last words), its `output` (its words) and its first request's id."""
     said = (
-        outputs.filter(_IS_WORDS & (col("role") == "assistant")).group_by("span").agg(output=col("text").str.join("\n"))
+        outputs.filter(_IS_WORDS & (col("role") == "assistant"))
+        .group_by("span")
+        .agg(output=col("text").implode().list.join("\n"))
     )
     asked = outputs.filter(col("type") == "call").group_by("span").agg(col("call_id").first(), asks=True)
     models = models.drop("input", "output", "call_id")
@@ -43,15 +46,17 @@ def _final_reply(parts: pl.DataFrame) -> pl.DataFrame:
     last_action = pl.when(col("type").is_in(["call", "result"])).then("part").max().over("doc")
     is_last = (col("index") == col("index").max().over("doc")) & (col("part") > last_action).fill_null(True)
     words = parts.filter(is_last).filter(_IS_WORDS & (col("role") == "assistant"))
-    return words.group_by("doc").agg(output=col("text").str.join("\n"))
+    return words.group_by("doc").agg(output=col("text").implode().list.join("\n"))
 
 
 def _texts_of(spans: pl.DataFrame, side: messages.Side) -> pl.Series:
     """For spans other than calls: the user's text, or the final reply, that their input or output holds."""
-    documents = spans.select(pl.coalesce("prompt" if side == "input" else "reply", side)).to_series()
+    documents = spans.select(first_text("prompt" if side == "input" else "reply", side)).to_series()
+    if documents.null_count() == len(documents):
+        return documents.alias(side)
     parts = messages.read(documents, side)
     found = _last_user_text(parts, "doc") if side == "input" else _final_reply(parts)
-    return pl.repeat(None, len(spans), dtype=pl.String, eager=True).scatter(found["doc"], found[side]).alias(side)
+    return spread(found[side], found["doc"], len(spans))
 
 
 def with_plain_texts(steps: pl.DataFrame) -> pl.DataFrame:
@@ -72,8 +77,8 @@ def _enclosing(spans: pl.DataFrame, calls: pl.DataFrame, side: messages.Side) ->
 
     A trace without model calls takes it from its outermost agent or step.
     """
-    recorded = pl.coalesce("prompt" if side == "input" else "reply", side)
-    has_value = col("kind").is_in(["agent", "step"]).fill_null(False) & recorded.is_not_null() & ~col("is_wrapper")
+    is_recorded = pl.any_horizontal(col("prompt" if side == "input" else "reply", side).is_not_null())
+    has_value = col("kind").is_in(["agent", "step"]).fill_null(False) & is_recorded & ~col("is_wrapper")
     holders = tree.outermost(spans["parent"].to_numpy(), spans.select(has_value).to_series().to_numpy())
     around = holders[calls["span"].to_numpy()]
     alone = spans.filter(has_value & ~col("unheard")).join(calls, on="trace", how="anti")

@@ -45,38 +45,67 @@ def messages(recorded: Recorded, lists: Mapping[str, str], fields: Mapping[str, 
     ]
     if not places:
         return None
-    cells = recorded.attributes.join(
-        pl.DataFrame(places, ["key", "list", "index", "item", "field"], orient="row"), on="key"
+    fields_of = pl.DataFrame(places, ["key", "list", "index", "item", "field"], orient="row").with_columns(
+        message=pl.struct("list", "index").rank("dense"), place=pl.struct("list", "item", "field").hash()
     )
+    cells = (
+        recorded.attributes.select("span", "key", "value")
+        .join(fields_of, on="key")
+        .filter((col("value") != REDACTED) | (col("field") == "arguments"))
+        .with_columns(message=col("span") * (len(places) + 1) + col("message"))
+    )
+    # Each call repeats the history, so most messages occur many times; each is written once.
+    listed = (
+        cells.with_columns(content=pl.struct("place", col("value").hash()).hash())
+        .group_by("message")
+        .agg(col("span", "list").first(), col("content").sum())
+        .sort("message")
+    )
+    distinct = listed.filter(col("content").is_first_distinct())
+    written = _as_json(cells.filter(col("message").is_in(distinct["message"].implode())))
+    return (
+        listed.join(
+            distinct.join(written, on="message").select("content", "json"),
+            on="content",
+            how="left",
+            maintain_order="left",
+        )
+        .group_by("span", key="list")
+        .agg(value=jsons.joined(col("json")))
+    )
+
+
+def _as_json(cells: pl.DataFrame) -> pl.DataFrame:
+    """Each `message` as `json`, from the values of its fields."""
     items = (
-        cells.filter((col("value") != REDACTED) | (col("field") == "arguments"))
-        .group_by("span", "list", "index", "item")
-        .agg(col("value").filter(col("field") == field).first().alias(field) for field in _FIELDS)
-        .sort("span", "list", "index", "item")
+        cells.with_columns(pl.when(col("field") == field).then("value").alias(field) for field in _FIELDS)
+        .group_by("message", "item")
+        .agg(col("list").first(), col(_FIELDS).first(ignore_nulls=True))
+        .sort("message", "item")
     )
     quoted = {field: jsons.quoted(col(field)) for field in _FIELDS}
     arguments = jsons.quoted(col("arguments").fill_null("{}").replace(REDACTED, None))  # empty ones get no attribute
     call = pl.format('{{"id":{},"name":{},"arguments":{}}}', quoted["id"], quoted["name"], arguments)
-    whole_messages = (
+    return (
         items.with_columns(call=pl.when(col("name").is_not_null()).then(call))
-        .group_by("span", "list", "index", maintain_order=True)
+        .group_by("message")
         .agg(
-            col("role", "content", "tool_call_id").first(),
-            text=col("text").drop_nulls().str.join("\n"),
+            col("list", "role", "content", "tool_call_id").first(),
+            text=col("text").implode().list.join("\n"),
             calls=jsons.joined(col("call")),
         )
         .with_columns(
             role=col("role").fill_null(pl.when(col("list").str.ends_with("reply")).then(pl.lit("assistant"))),
             content=pl.coalesce("content", col("text").replace("", None)),
         )
-        .with_columns(
+        .select(
+            "message",
             json=pl.format(
                 '{{"role":{},"content":{},"tool_call_id":{},"tool_calls":{}}}',
                 quoted["role"],
                 content_json(col("content")),
                 quoted["tool_call_id"],
                 "calls",
-            )
+            ),
         )
     )
-    return whole_messages.group_by("span", key="list").agg(value=jsons.joined(col("json")))
