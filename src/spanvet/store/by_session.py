@@ -59,4 +59,5 @@ def _split(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
     files = sessions.select(
         "session_key", file=pl.when(is_recent).then(-1).otherwise(pl.col("size").cum_sum() // _FILE_BYTES)
     )
-    yield from rows.join(files, on="session_key", maintain_order="left").partition_by("file", include_key=False)
+    places = rows.select("session_key").join(files, on="session_key", how="left", maintain_order="left")["file"]
+    return (rows.filter(places == place) for place in places.unique(maintain_order=True))

@@ -178,7 +178,8 @@ class Table:
     def read(self, files: Iterable[DataFile], columns: Sequence[str] | None = None) -> pa.Table:
         import pyarrow as pa
 
-        parts = [self._open(file.name).read(columns) for file in files]
+        # Each of Arrow's threads would fill a heap of its own, which costs more than they save.
+        parts = [self._open(file.name).read(columns, use_threads=False) for file in files]
         return pa.concat_tables(parts) if parts else self._empty(columns)
 
     def find(self, column: str, keys: Keys, columns: Sequence[str], *, outside: Sequence[DataFile] = ()) -> pa.Table:
@@ -192,9 +193,9 @@ class Table:
                 continue
             opened = self._open(file.name)
             for group in range(opened.num_row_groups):
-                mask = pc.is_in(opened.read_row_group(group, [column])[column], wanted)
+                mask = pc.is_in(opened.read_row_group(group, [column], use_threads=False)[column], wanted)
                 if pc.any(mask).as_py():
-                    parts.append(opened.read_row_group(group, columns).filter(mask))
+                    parts.append(opened.read_row_group(group, columns, use_threads=False).filter(mask))
         return pa.concat_tables(parts) if parts else self._empty(columns)
 
     def _empty(self, columns: Sequence[str] | None) -> pa.Table:
