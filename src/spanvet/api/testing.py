@@ -88,7 +88,7 @@ def make_case(
     case, notes = replay.case_of(session, case_id, tags)
     if to:
         replay.append(Path(to), case)
-    if isinstance(session_or_trace_id, str) and (opened := Store(store)).writable:
+    if (store or isinstance(session_or_trace_id, str)) and (opened := Store(store)).writable:
         with opened.lock("cases"):  # retention spares these sessions, and `forget` names their files
             made = [session.service, session.session_id, case["id"], str(Path(to).absolute()) if to else None]
             opened.write_state("cases", {"made": [*opened.read_state("cases").get("made", []), made]})

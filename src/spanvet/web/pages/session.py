@@ -186,7 +186,7 @@ def make_case(visit: Visit) -> Response:
     session = _stored(visit).session
     try:
         with _ADDING:
-            api.make_case(session, to=visit.site.cases, case_id=_case_id(visit, session))
+            api.make_case(session, visit.site.store, to=visit.site.cases, case_id=_case_id(visit, session))
     except OSError as error:
         raise SpanvetError(f"Cannot write {visit.site.cases}: {error.strerror}.") from error
     except SpanvetError as error:  # its advice is for the command line
