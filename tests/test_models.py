@@ -176,7 +176,7 @@ def test_a_question_that_is_too_long_spoils_no_other(server):
         (refused(429, code="insufficient_quota"), "no credit left", 1),
         (refused(429, retry_after="3600"), "a wait of 3,600 seconds", 1),
         (refused(307, location="/elsewhere"), "answered 307", 1),
-        (refused(400, "No such model for sk-ours"), r"rejects even a short test: .*No such model for \*\*\*", 4),
+        (refused(400, "No such model for sk-ours"), r"rejects even a short test: .*No such model for \[masked]", 4),
         (Raw(200, "<html>", {"content-type": "text/html"}), "was no chat completion. Check `base_url`", 2),
     ],
 )

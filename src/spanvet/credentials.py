@@ -142,7 +142,7 @@ class Secrets:
 
 
 _USUAL = Secrets()
-_SHORTEST_KNOWN = 8  # a shorter value, such as "true", may stand in a message by chance
+_SHORTEST_KNOWN = 6  # a shorter value, such as "true", may stand in a message by chance
 _ADDRESS = re.compile(r"(\w://)(?:[^\s/'\"]*@)?([^\s/?#'\"]*)[^\s'\"]*")
 
 

@@ -16,6 +16,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
+from spanvet.credentials import hosts_only, without_secrets
 from spanvet.errors import SpanvetError
 
 MAX_FILE_BYTES = 64 << 20
@@ -34,7 +35,7 @@ def mistake(text: str, place: str | int) -> ValidationError:
     return ValidationError.from_exception_data("settings", [InitErrorDetails(type=error, loc=(place,), input=place)])
 
 
-def not_among(what: str, given: Any, choices: Iterable[str], place: str) -> ValidationError:
+def not_among(what: str, given: Any, choices: Iterable[str], place: str | int) -> ValidationError:
     """The `mistake` of an unknown key or choice."""
     choices = sorted(choices)
     near = difflib.get_close_matches(spelled(given), choices, 1)
@@ -59,6 +60,7 @@ class Settings(BaseModel):
         extra="forbid",
         frozen=True,
         defer_build=True,
+        hide_input_in_errors=True,
         populate_by_name=True,
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
@@ -113,7 +115,7 @@ class Document:
             return model.model_validate(self.value, context={"folder": self.path.parent})
         except ValidationError as error:
             problems = [f"{self.place(problem['loc'])}: {_plain(problem)}" for problem in error.errors()]
-            raise SpanvetError("\n".join(list(dict.fromkeys(problems))[:10])) from None
+            raise SpanvetError(_discreet("\n".join(list(dict.fromkeys(problems))[:10]))) from None
         except RecursionError:
             raise SpanvetError(f"{self.place(())}: nested too deeply.") from None
 
@@ -146,7 +148,16 @@ def _plain(problem: Any) -> str:
     if problem["type"] in ("choice", "value_error"):
         return f"{message}."
     message = re.sub(r"dictionary( or instance of \w+)?", "mapping of keys to values", message)
-    return f"{message.replace('Input should', 'should')}, not {repr(problem['input'])[:80]}."
+    given, message = problem["input"], message.replace("Input should", "should")
+    if any(re.search("url|header|key|command|^run$", key) for key in problem["loc"] if isinstance(key, str)):
+        return f"{message}."
+    shown = {dict: "a mapping", list: "a list"}.get(type(given)) or _discreet(repr(given))[:80]
+    return f"{message}, not {shown}."
+
+
+def _discreet(message: str) -> str:
+    """A mistake is often a secret in the wrong place."""
+    return without_secrets(hosts_only(message))
 
 
 def read_text(path: Path) -> str:
@@ -174,11 +185,10 @@ def read_yaml(path: Path, text: str | None = None) -> Document:
         # An unclosed bracket or quote is noticed lines after it began.
         began = error.context_mark and error.context_mark.line != error.problem_mark.line
         context = f" ({error.context} that begins on line {error.context_mark.line + 1})" if began else ""
-        raise SpanvetError(
-            f"{path}, line {error.problem_mark.line + 1}: not valid YAML: {error.problem}{context}."
-        ) from None
+        problem = _discreet(re.sub(r"(?s) with value .*", "", error.problem))  # of a key that is given twice
+        raise SpanvetError(f"{path}, line {error.problem_mark.line + 1}: not valid YAML: {problem}{context}.") from None
     except (YAMLError, ValueError, TypeError) as error:
-        raise SpanvetError(f"{path}: not valid YAML: {error}") from None
+        raise SpanvetError(f"{path}: not valid YAML: {_discreet(str(error))}") from None
     except RecursionError:
         raise SpanvetError(f"{path}: nested too deeply.") from None
     return Document(path, value, 1, node)

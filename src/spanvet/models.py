@@ -26,6 +26,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, Field, JsonValue, field_validator
 
+from spanvet.credentials import hosts_only, without_secrets
 from spanvet.endpoints import Endpoint, EndpointError, is_passing, post
 from spanvet.errors import SpanvetError
 from spanvet.replies import parsed, schema_of, text_of
@@ -167,6 +168,13 @@ class Chat:
                 return known
             return self._fresh(asked, shape)
 
+    def complete(self, messages: Sequence[Mapping[str, Any]]) -> tuple[Any, float | None, int]:
+        """The server's answer as it is and never from the cache, with its cost and the nanoseconds that it took."""
+        _ = self._client  # loading it is no part of the answer's time
+        began = time.monotonic_ns()
+        costs: list[float | None] = []
+        return self._answer(messages, None, costs), costs[-1], time.monotonic_ns() - began
+
     def _fresh(self, asked: Messages, shape: type[BaseModel] | None) -> Reply[Any]:
         problem = None
         costs: list[float | None] = []
@@ -252,7 +260,7 @@ class Chat:
                 return
             except _RejectedError as error:
                 if not shape or self._manner.plainer() == self._manner:
-                    complaint = error.complaint.replace(self._client.api_key, "***")[:300]
+                    complaint = without_secrets(hosts_only(error.complaint), self.model.secrets())[:300]
                     raise SpanvetError(f"{self._named} rejects even a short test: {complaint}") from None
                 self._manner = self._manner.plainer()
             except EndpointError as error:

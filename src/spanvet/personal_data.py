@@ -20,15 +20,21 @@ NOUNS: dict[Kind, str] = {
     "phone": "a phone number",
     "ip_address": "an IP address",
 }
+# These are found by their own form. The others may be found in one place and not in another, by the words before them.
+ALWAYS_FOUND: tuple[Kind, ...] = ("email", "iban")
 _SPACES = " \u00a0\u202f"
 _DASHES = "\u2011\u2013"
 _GAP = f"[{_SPACES}{_DASHES}-]"
-# A text that this does not match has no personal data. It is for Polars and RE2, to leave few texts for `find`.
-MAYBE = (
-    rf"@[^\s@]+\.|[0-9](?:[{_SPACES}{_DASHES}()./-]{{0,3}}[0-9]){{6}}"
-    rf"|[A-Za-z]{{2}}[0-9]{{2}}(?:{_GAP}?[A-Za-z0-9]{{4}}){{2}}|[0-9]\.[0-9]{{1,3}}\.[0-9]{{1,3}}\.[0-9]"
-    r"|[0-9A-Fa-f]{4}:[0-9A-Fa-f]{0,4}:"
-)
+# For Polars and RE2, to leave few texts for `find`: a text has no data of a kind unless it matches that kind's sign.
+SIGNS: dict[Kind, str] = {
+    "email": r"@[^\s@]+\.",
+    "iban": rf"[A-Za-z]{{2}}[0-9]{{2}}(?:{_GAP}?[A-Za-z0-9]){{11}}",
+    "card": rf"[0-9](?:{_GAP}?[0-9]){{13}}",
+    "ssn": r"[0-9]{3}[- ]?[0-9]{2}[- ]?[0-9]{4}",
+    "phone": rf"[0-9](?:[{_SPACES}{_DASHES}()./-]{{0,3}}[0-9]){{6}}",
+    "ip_address": r"[0-9]\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]|[0-9A-Fa-f]{4}:[0-9A-Fa-f]{0,4}:",
+}
+MAYBE = "|".join(SIGNS.values())
 
 _IBAN_COUNTRIES = {
     15: "NO",
@@ -163,12 +169,17 @@ def _ibans(text: str) -> Iterator[tuple[int, int]]:
             yield start.start(), rest.end()
 
 
-def _cards(text: str) -> Iterator[tuple[int, int]]:
+def possible_cards(text: str) -> Iterator[re.Match[str]]:
+    """Numbers, in group 1, that a card could have, whatever the words before them say."""
     for match in _CARD.finditer(text):
         digits = re.sub(r"\D", "", match[1])
         luhn = sum(sum(divmod(int(digit) * (1 + place % 2), 10)) for place, digit in enumerate(reversed(digits)))
-        if luhn % 10 == 0 and _ISSUED.fullmatch(digits) and not _follows(_OTHER_ID, match):
-            yield match.span(1)
+        if luhn % 10 == 0 and _ISSUED.fullmatch(digits):
+            yield match
+
+
+def _cards(text: str) -> Iterator[tuple[int, int]]:
+    return (match.span(1) for match in possible_cards(text) if not _follows(_OTHER_ID, match))
 
 
 def _ssns(text: str) -> Iterator[tuple[int, int]]:

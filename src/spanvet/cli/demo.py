@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from spanvet.cli.common import format_option, plain, print_json, store_option
+from spanvet.credentials import hosts_only
 
 if TYPE_CHECKING:
     from spanvet.store import Store
@@ -55,7 +56,7 @@ def command(base_url: str | None, model: str, sessions: int | None, store: str |
 
     opened, sessions = Store(store, create=True), sessions or (10 if base_url else 420)
     setting = (
-        f"Its model is {model} at {base_url}."
+        f"Its model is {model} at {hosts_only(base_url)}."
         if base_url
         else "Its model is a script, with mistakes planted in it. The three weeks that this covers are made up too."
     )

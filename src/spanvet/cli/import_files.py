@@ -27,10 +27,10 @@ def command(paths: tuple[str, ...], store: str | None, config: str | None, outpu
     Example:
       spanvet import exports/ traces.jsonl.gz
     """
-    from spanvet.api import import_files, open_store
+    from spanvet.api import import_files
 
     with progress_bar("Importing") as advance:
-        imported = import_files(paths, store, progress=advance)
+        imported = import_files(paths, store, config=config, progress=advance)
     for note in imported.skipped[:_NOTES_SHOWN]:
         click.echo(printable(f"Passed over {note}"), err=True)
     if len(imported.skipped) > _NOTES_SHOWN:
@@ -46,6 +46,5 @@ def command(paths: tuple[str, ...], store: str | None, config: str | None, outpu
         again = f" Already stored: {imported.duplicates:,}." if imported.duplicates else ""
         refused = f" Refused: {imported.refused:,}." if imported.refused else ""
         click.echo(f"Added {added} from {counted(imported.files, 'file')}.{again}{refused}")
-    open_store(store, config)
     if imported.problems:
         sys.exit(2)

@@ -18,6 +18,7 @@ from spanvet.ingest.files import containers
 from spanvet.ingest.files.pieces import PIECE_BYTES, Found, Piece, Remark
 from spanvet.ingest.files.scratch import Scratch
 from spanvet.ingest.otlp import SIGNALS, Signal
+from spanvet.ingest.redaction import redactor
 from spanvet.store import Store
 from spanvet.store.received import BATCH_BYTES, add_new
 
@@ -108,7 +109,7 @@ def import_all(store: Store, files: Sequence[Input], advance: Callable[[int, int
     with ThreadPoolExecutor(1, "import") as thread:
         batches = _Batches(store, result, thread)
         for file in files:
-            for found in _read(file, Scratch(store.path, report)):
+            for found in _read(file, Scratch(None if batches.redact.current() else store.scratch, report)):
                 if isinstance(found, Piece):
                     file.has_records = True
                     batches.add(file, found)
@@ -169,6 +170,7 @@ class _Batches:
         self._pieces: dict[Signal, list[tuple[Input, Piece]]] = {signal: [] for signal in SIGNALS}
         self._rows: dict[Signal, list[pa.Table]] = {signal: [] for signal in SIGNALS}
         self._piece_bytes, self._row_bytes = dict.fromkeys(SIGNALS, 0), dict.fromkeys(SIGNALS, 0)
+        self.redact = redactor(store)
         self._writing: Future[None] | None = None
 
     def add(self, file: Input, piece: Piece) -> None:
@@ -220,7 +222,7 @@ class _Batches:
             self._writing = self._thread.submit(self._write, signal.table, parts)
 
     def _write(self, table: str, parts: list[pa.Table]) -> None:
-        added = add_new(getattr(self._store, table), parts)
+        added = add_new(getattr(self._store, table), [self.redact(table, part) for part in parts])
         setattr(self._result, table, getattr(self._result, table) + added)
         self._result.duplicates += sum(part.num_rows for part in parts) - added
 

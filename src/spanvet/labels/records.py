@@ -6,22 +6,28 @@ keeps what each version of a check said of the labelled subjects, since `scores`
 
 from __future__ import annotations
 
+import json
 import time
 import unicodedata
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from spanvet.errors import SpanvetError
+from spanvet.ingest.redaction import redactor
 from spanvet.store import Store, by_session
 from spanvet.store.table import Table
 from spanvet.times import from_ns
 
+if TYPE_CHECKING:
+    from spanvet.ingest.redaction.texts import Texts
+
 col = pl.col
+_ATTRIBUTES = {"session_id": "session.id", "service": "service.name", "labeller": "user.id"}  # of a thumb's columns
 OVERALL = "overall"  # in place of a check's name, for a verdict on the whole
 FEEDBACK = "feedback"  # the source, and the check's name, of users' thumbs
 MAX_NOTE, MAX_NAME, MAX_MODES = 20_000, 200, 30
@@ -142,9 +148,21 @@ def append(table: Table, rows: pl.DataFrame) -> None:
         )
 
 
+def _redacted(row: dict[str, Any], texts: Texts) -> dict[str, Any]:
+    """A thumb's ids come from outside, so they are redacted as the attributes of its session are."""
+    is_thumb = row.get("source") == FEEDBACK
+    keys = {"note": "", "fields": ""} | (_ATTRIBUTES if is_thumb else {})
+    row = row | {name: texts.value(row[name], key) for name, key in keys.items() if row.get(name)}
+    if is_thumb and row["level"] == "session":
+        row["subject"] = json.dumps([row["service"], row["session_id"]])
+    return row
+
+
 def write(store: Store, rows: Sequence[dict[str, Any]]) -> list[Label]:
     """Gives each record its id and its time. The times only grow, even if the clock is set back."""
     require_writable(store)
+    if texts := redactor(store).current():
+        rows = [_redacted(row, texts) for row in rows]
     with store.labels.lock:
         now = max(time.time_ns(), (scan(store.labels).select(col("labelled_ns").max()).collect().item() or 0) + 1)
         stamped = [{**row, "label_id": uuid.uuid4().hex[:16], "labelled_ns": now + n} for n, row in enumerate(rows)]

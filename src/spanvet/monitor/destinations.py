@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, model_validator
 
+from spanvet.credentials import hosts_only
 from spanvet.documents import Settings, folder_of, not_among, spelled
 from spanvet.errors import SpanvetError
 from spanvet.monitor.endpoint import Endpoint, Recipient
@@ -70,7 +71,7 @@ class Command(Recipient):
 
     @property
     def shown(self) -> str:
-        return self.run[0]  # its arguments may hold a secret, and so may what it prints
+        return hosts_only(self.run[0]).partition("=")[0]  # its arguments may hold a secret, and so may what it prints
 
     def send(self, alert: Alert) -> None:
         quiet = subprocess.DEVNULL

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from spanvet.credentials import is_variable
 from spanvet.documents import Settings
 from spanvet.errors import SpanvetError
 
@@ -74,7 +75,7 @@ class Endpoint(Recipient):
             raise ValueError("give either `url` or `url_env`")
         if self.url is not None and not _host(self.url):
             raise ValueError("`url` must begin with http:// or https://, and have no spaces or user name")
-        if not all(re.fullmatch(r"[A-Za-z_]\w*", name) for name in (self.url_env or "_", *self.headers_env.values())):
+        if not all(map(is_variable, (self.url_env or "_", *self.headers_env.values()))):
             raise ValueError("`url_env` and `headers_env` take the name of an environment variable, not its value")
         return self
 

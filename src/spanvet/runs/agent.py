@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, JsonValue, PrivateAttr, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from spanvet.checks.base import Texts
 from spanvet.checks.budget import Duration
+from spanvet.credentials import hosts_only, without_secrets
 from spanvet.documents import Settings, folder_of, mistake, spelled
 from spanvet.errors import SpanvetError
 from spanvet.monitor.endpoint import Endpoint
@@ -76,12 +79,12 @@ class Agent(Settings):
     @field_validator("command")
     @classmethod
     def _stays_text(cls, command: list[str] | None) -> list[str] | None:
-        for before, word in zip(["-c", *(command or ())], command or (), strict=False):
+        for place, (before, word) in enumerate(zip(["-c", *(command or ())], command or (), strict=False), 1):
             is_whole = re.fullmatch(r"(--?[\w-]+=)?\{\{[^{}]*\}\}", word)
             if templates.names_in(word) and (not is_whole or _TAKES_CODE.fullmatch(before)):
                 raise ValueError(
-                    f"in {word!r}, a user's text could be run as code. Make the placeholder an argument of its own, "
-                    "or leave it out and read standard input"
+                    f"in word {place} of the command, a user's text could be run as code. Make the placeholder "
+                    "an argument of its own, or leave it out and read standard input"
                 )
         return command
 
@@ -126,13 +129,24 @@ class Agent(Settings):
     def endpoint(self) -> Endpoint:
         return Endpoint(**{name: getattr(self, name) for name in _ADDRESS})
 
+    def secrets(self) -> list[str]:
+        """What the agent may quote from a request, and must not be shown."""
+        headers = [*self.headers.values(), *(os.environ.get(name, "") for name in self.headers_env.values())]
+        address = urlsplit(self.url or os.environ.get(self.url_env or "", ""))
+        in_address = [
+            *(part for part in address.path.split("/") if len(part) > 15),
+            *dict(parse_qsl(address.query)).values(),
+        ]
+        return [*headers, *(header.rpartition(" ")[2] for header in headers), *in_address]
+
     @property
     def shown(self) -> str:
         """Without secrets."""
         if self.url or self.url_env:
             return self.endpoint().shown
         if self.command:
-            return shlex.join(self.command[:2]) + (" …" if self.command[2:] else "")
+            words = [word for word in self.command[:2] if not re.search(r"[=:\s]", word)]
+            return without_secrets(shlex.join(words)) + (" …" if len(words) < len(self.command) else "")
         if isinstance(self.function, str):
             return self.function
         named: Any = self.function if hasattr(self.function, "__qualname__") else type(self.function)
@@ -155,7 +169,7 @@ class Agent(Settings):
             first = error.errors()[0]
             place = "".join(f"{key}: " for key in first["loc"][:1])
             cause = first["msg"].removeprefix("Value error, ").rstrip(".")
-            raise SpanvetError(f"The agent's {place}{cause}.") from None
+            raise SpanvetError(f"The agent's {place}{without_secrets(hosts_only(cause))}.") from None
         if all(getattr(agent, kind) is None for kind in _KINDS):
             raise SpanvetError(
                 "There is no agent to test. Name one with --agent, or in the config: `agent: app:answer`."

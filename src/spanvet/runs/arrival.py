@@ -14,6 +14,7 @@ import polars as pl
 from spanvet import marks
 from spanvet.ingest.otlp import TRACES
 from spanvet.ingest.otlp_json import decode_json
+from spanvet.ingest.redaction import redactor
 from spanvet.runs.record import Exchange, Run, Trial
 from spanvet.sdk._messages import text_message
 from spanvet.store import Store, by_session
@@ -144,7 +145,7 @@ def add_turn_spans(store: Store, arrived: Sequence[Arrived], *, stand_in: bool) 
         for resource, spans in by_resource.items()
     ]
     if groups:
-        add_new(store.spans, [decode_json(TRACES, {"resourceSpans": groups}).rows])
+        add_new(store.spans, [redactor(store)("spans", decode_json(TRACES, {"resourceSpans": groups}).rows)])
 
 
 def _turn_span(trial: Trial, turn: Exchange, *, is_agent: bool) -> dict[str, Any]:

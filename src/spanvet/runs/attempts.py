@@ -15,6 +15,7 @@ from typing import Any
 
 from spanvet import marks
 from spanvet.checks.values import MISSING
+from spanvet.credentials import Secrets, without_secrets
 from spanvet.errors import SpanvetError
 from spanvet.models import Chat, EndpointError
 from spanvet.runs import simulated_user, templates
@@ -23,7 +24,6 @@ from spanvet.runs.function_target import described
 from spanvet.runs.record import Exchange, Trial
 from spanvet.runs.targets import AgentError, Conversation, Target
 from spanvet.sdk._capture import MAX_VALUE_CHARS, Capture, Copier, well_formed
-from spanvet.sdk._secrets import Secrets
 from spanvet.sdk.sealing.state import Lab, Seal, under
 from spanvet.sdk.sealing.stubs import Stubs
 
@@ -131,9 +131,10 @@ class Attempt:
     def _fail(self, status: Any, cause: str) -> None:
         trial = self._trial
         if not trial.error:
+            cause = without_secrets(cause, self.stage.target.agent.secrets())
             is_one_of_several = len(self.planned.case.script) > 1 or self.planned.case.user
             place = f"in turn {len(trial.turns)}, " if trial.turns and is_one_of_several else ""
-            trial.status, trial.error = status, place + well_formed(Secrets((), ()).scrub(cause))
+            trial.status, trial.error = status, place + well_formed(cause)
             if trial.turns and status == "error" and not trial.turns[-1].end_ns:
                 trial.turns[-1].error = trial.error
 

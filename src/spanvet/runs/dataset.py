@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, model_validator
 
+from spanvet import credentials, personal_data
 from spanvet.checks import Check, Checks, values
 from spanvet.checks.of_cases import InTurn, by_wording, changed, with_gold
 from spanvet.documents import Settings, spelled
@@ -177,7 +178,10 @@ class Case(_Expecting):
                 raise ValueError(f"turn {silent[0]} has no `input`")
         if not self.id:
             said = self.script[0].input if self.script else self.user.goal if self.user else None
-            words = re.findall(r"\w{1,20}", normalised(str(said)).lower())[:5]
+            # An id is never redacted, so it is made of what comes before anything private.
+            public = credentials.Secrets().scrub(normalised(str(said))[:500]).partition(credentials.MASK)[0]
+            public = public[: next((one.start for one in personal_data.find(public)), None)]
+            words = re.findall(r"\w{1,20}", public.lower())[:5]
             self.__dict__["id"] = "-".join([*words, self.version[:4]]) if said is not None else self.session_id
         return self
 

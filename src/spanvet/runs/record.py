@@ -15,6 +15,7 @@ import polars as pl
 import pyarrow as pa
 
 from spanvet.errors import SpanvetError
+from spanvet.ingest.redaction import redactor
 from spanvet.store import Store, by_session
 from spanvet.store.compaction import compact
 from spanvet.store.table import Table
@@ -22,6 +23,7 @@ from spanvet.times import from_ns
 
 col = pl.col
 Status = Literal["pass", "fail", "unknown", "error"]
+_SAID = ("input", "output", "state", "error")  # of an Exchange
 
 
 @dataclass
@@ -105,7 +107,12 @@ def save_run(store: Store, run: Run) -> None:
 
 
 def save_trials(store: Store, trials: Sequence[Trial]) -> None:
-    """They are on disk on return."""
+    """They are on disk on return. What was said in them is redacted, in these objects too."""
+    if texts := redactor(store).current():
+        for trial in trials:
+            trial.error = trial.error and texts.text(trial.error)
+            for turn in trial.turns:
+                vars(turn).update({name: texts.text(said) for name in _SAID if (said := getattr(turn, name))})
     _append(store.trials, trials)
 
 

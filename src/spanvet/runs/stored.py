@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -13,13 +14,14 @@ from spanvet.checks.cases import Plan, Wanted
 from spanvet.checks.engine import Selection
 from spanvet.checks.of_cases import Given
 from spanvet.errors import SpanvetError
+from spanvet.ingest.redaction import kept_by, spellings
 from spanvet.runs.dataset import Case, Dataset
 from spanvet.runs.dataset_cells import text
 from spanvet.runs.record import Exchange, Record, Run, Trial
 from spanvet.runs.summary import worst
 from spanvet.runs.verdicts import unplayed
 from spanvet.spreadsheets import heading
-from spanvet.store import by_session
+from spanvet.store import Store, by_session
 from spanvet.store.table import Table
 from spanvet.wording import some
 
@@ -50,6 +52,23 @@ def wanted(dataset: Dataset, verdict: str | None) -> list[Wanted]:
         Wanted(case.id, str(case.session_id), case.service, own)
         for case, own in zip(dataset.cases, checks, strict=True)
     ]
+
+
+def with_stored_ids(dataset: Dataset, store: Store, items: Table) -> Dataset:
+    """With each session named as the store has it, which is otherwise if its id was redacted."""
+    if not (texts := kept_by(store).all_texts()):
+        return dataset
+    forms = {case.session_id: spellings(store, case.session_id) for case in dataset.cases if case.session_id}
+    named = col("session_id").is_in([form for own in forms.values() for form in own])
+    sessions = by_session.scan(items, items.files).filter(named, item="session")
+    known = set(sessions.select("session_id").collect().to_series())
+    stored = {given: next((form for form in own if form in known), texts.text(given)) for given, own in forms.items()}
+    cases = [
+        case.model_copy(update={name: stored[given] for name in ("id", "session_id") if getattr(case, name) == given})
+        for case in dataset.cases
+        if (given := case.session_id)
+    ]
+    return replace(dataset, cases=cases)
 
 
 def _given(case: Case, column: str) -> Check:

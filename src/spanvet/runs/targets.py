@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from spanvet.checks.values import MISSING, at, parsed
+from spanvet.credentials import hosts_only, without_secrets
 from spanvet.errors import SpanvetError
 from spanvet.runs import templates
 from spanvet.runs.agent import Agent
@@ -78,7 +79,8 @@ class Target:
         path, state = self.agent.output, self.agent.state or "state"
         said = given if path is None else _found(given, path)
         if said is MISSING:
-            raise AgentError(f"the agent's answer has no {path}: {templates.as_text(given)[:200]}")
+            shown = without_secrets(templates.as_text(given)[:10_000], self.agent.secrets())[:200]
+            raise AgentError(f"the agent's answer has no {path}: {shown}")
         return Answer(text_of(said), _found(given, state) if isinstance(state, str) else MISSING)
 
     def _refuse_unless_safe(self, what: str, remedy: str) -> None:
@@ -168,7 +170,8 @@ class CommandTarget(Target):
         self._words = agent.command or []
         program = self._words[0]
         if not shutil.which(str(agent.folder / program) if os.sep in program else program):
-            raise SpanvetError(f"The agent's program {program!r} was not found. A function is named as `app:answer`.")
+            shown = hosts_only(program).partition("=")[0]
+            raise SpanvetError(f"The agent's program {shown!r} was not found. A function is named as `app:answer`.")
 
     def ask(self, conversation: Conversation, seal: Seal) -> Answer:
         values, body = conversation.values, self.agent.body

@@ -46,7 +46,8 @@ class State(Check):
             if state is None:
                 rows.append((subject, "unknown", None, "the agent exposes no state; see `state` under `agent:`", None))
             elif problem := matches(values.parsed(state)):
-                rows.append((subject, "fail", 0.0, problem, None))
+                outcome = ("unknown", None) if values.is_open(problem) else ("fail", 0.0)
+                rows.append((subject, *outcome, problem, None))
             else:
                 rows.append((subject, "pass", 1.0, "the state is as expected", None))
         return pl.DataFrame(rows, VERDICTS, orient="row")

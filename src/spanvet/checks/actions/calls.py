@@ -50,7 +50,7 @@ def difference(matcher: values.Matcher, given: dict[str, Any] | None) -> str | N
     if given is None:
         return None
     problem = matcher(given) or ""
-    return None if MASKED in problem else problem
+    return None if MASKED in problem or values.is_open(problem) else problem
 
 
 class ExpectedCall(Settings):

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import polars as pl
 from pydantic import BeforeValidator, Field, model_validator
 
+from spanvet import placeholders
 from spanvet.checks import values
 from spanvet.checks.actions.calls import MASKED, UNSURE, OneTool, arguments, either, label
 from spanvet.checks.base import Texts
@@ -23,6 +24,7 @@ _Told = tuple[
     int, str | None, bool
 ]  # when; the text in lower case, or None if it is not known; whether it surely counts
 _NUMBER = re.compile(r"(?<![a-z0-9])[0-9]+(?:[.,][0-9]+)*")
+_UNEVEN = re.compile(placeholders.UNEVEN)
 _WORD = frozenset("abcdefghijklmnopqrstuvwxyz0123456789")
 
 
@@ -68,8 +70,8 @@ def _was_told(value: str | float, told: Sequence[_Told], by_ns: int) -> bool | N
     if isinstance(value, str):  # a result in JSON may spell it with escapes
         plain = value.isascii() and value.isalnum()
         spellings = [value] if plain else {value, *(json.dumps(value, ensure_ascii=a)[1:-1] for a in (True, False))}
-        needles = [spelling.lower() for spelling in spellings]
-    answer: bool | None = None if isinstance(value, str) and MASKED in value else False
+        needles = [re.sub(rf"^{placeholders.PATTERN}$", r"\2", spelling.lower()) for spelling in spellings]
+    answer: bool | None = None if isinstance(value, str) and (MASKED in value or _UNEVEN.search(value)) else False
     for when, text, is_sure in told:
         if when > by_ns:
             break
@@ -79,7 +81,15 @@ def _was_told(value: str | float, told: Sequence[_Told], by_ns: int) -> bool | N
             if is_sure:
                 return True
             answer = None
+        elif ":h" in text and _may_hide(text, str(value)):
+            answer = None
     return answer
+
+
+def _may_hide(text: str, value: str) -> bool:
+    """Whether redaction may have taken the value, or something that it is a part of, out of the text."""
+    is_number = re.fullmatch(r"[\d\s()+./-]{4,}", value)
+    return bool(re.search(placeholders.UNEVEN if is_number else placeholders.OF_KEY, text))
 
 
 class ArgFrom(OneTool):

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 import polars as pl
 from pydantic import BeforeValidator, Field
 
+from spanvet import placeholders
 from spanvet.checks.base import Check, Layer, Texts
 from spanvet.checks.facts import mentions, quotations
 from spanvet.checks.facts.mentions import ADDRESS, FIGURE, MAYBE_ADDRESS, Fact, FactKind
@@ -77,6 +78,7 @@ class Grounded(Check):
         doubted = unsupported.join(
             gaps(scope, unsupported.unique("reply")), on="reply", how="left", maintain_order="left"
         )
+        doubted = _with_redaction(doubted, sources, has_patterns="*" in "".join(self.allow or ()))
         findings = doubted.sort("reply", maintain_order=True).select(
             "subject",
             "span_id",
@@ -103,13 +105,36 @@ class Grounded(Check):
         """Each fact that a reply states, with the keys that it wants."""
         found = _mentions(replies, apart=True)
         allowed = set(_offered(_mentions(pl.DataFrame({"text": self.allow})))["key"]) if self.allow else set()
+        hidden = replies["text"].str.extract_all(placeholders.of("email")).explode().drop_nulls()
+        emails = set(hidden.str.extract(placeholders.PATTERN, 2))  # a placeholder's digest reads as an id
         read = [
-            (mention, is_address, fact.kind, _SEPARATOR.join(keys))
+            (mention, is_address, kind, _SEPARATOR.join(keys))
             for mention, is_address, fact in _facts(found)
-            if fact.kind in self.facts and _is_claim(fact) and allowed.isdisjoint(keys := mentions.wants(fact))
+            if (kind := "email" if mention in emails else fact.kind) in self.facts
+            and _is_claim(fact)
+            and allowed.isdisjoint(keys := mentions.wants(fact))
         ]
         facts = pl.DataFrame(read, {**_MENTION, "fact": pl.String, "key": pl.String}, orient="row")
         return found.join(facts, on=[*_MENTION], maintain_order="left_right").with_row_index("claim")
+
+
+def _with_redaction(claims: pl.DataFrame, sources: pl.DataFrame, *, has_patterns: bool) -> pl.DataFrame:
+    """Gives a `gap` to each unsupported claim whose source may be in a placeholder, or in the clear while it is not."""
+    text, mention = col("text"), col("mention")
+    hiding = sources.join(claims, on="session_key", how="semi").group_by("session_key")
+    hiding = hiding.agg(
+        by_key=col("row").filter(text.str.contains(placeholders.OF_KEY)).min(),
+        number=col("row").filter(text.str.contains(f"{placeholders.UNEVEN}|{placeholders.of('iban')}")).min(),
+    )
+    uneven = text.str.extract_all(placeholders.UNEVEN).list.join("")
+    is_hidden = mention.str.contains(f"^{placeholders.DIGEST}$")
+    is_open = (
+        (col("by_key") < col("until"))
+        | ((col("number") < col("until")) & col("fact").is_in(["number", "id"]) & ~is_hidden)
+        | (is_hidden & (uneven.str.contains(mention, literal=True) | has_patterns))
+    )
+    gap = pl.coalesce("gap", pl.when(is_open).then(pl.lit("redaction may hide it")))
+    return claims.join(hiding, on="session_key", how="left", maintain_order="left").with_columns(gap=gap)
 
 
 def _unsupported(claims: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:

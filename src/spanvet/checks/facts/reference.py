@@ -14,6 +14,7 @@ import orjson
 import polars as pl
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, model_validator
 
+from spanvet import placeholders
 from spanvet.checks.base import Check, Layer, Texts
 from spanvet.checks.facts.mentions import FIGURE, Fact, figure
 from spanvet.checks.facts.promises import IN_WORDS, Promise, Reply, promises
@@ -184,8 +185,9 @@ class Reference(Check):
             or [(None, f"no {self._argument(self.key[0])}")]
         ]
         judged = pl.DataFrame(found, {"input": pl.String, **_JUDGED}, orient="row")
+        is_redacted = col("reason").str.contains(placeholders.PATTERN)  # it quotes the values that were compared
         judged = calls.join(judged, on="input", how="left", maintain_order="left_right").with_columns(
-            agrees=pl.when(~col("truncated").fill_null(False)).then("agrees"),
+            agrees=pl.when(~col("truncated").fill_null(False), ~is_redacted).then("agrees"),
             reason=pl.format("{} was given {}", "name", col("reason").fill_null("arguments that were not recorded")),
         )
         unseen = scope.subjects.filter(~col("tools_known")).select(

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import polars as pl
 from pydantic import Field, field_validator
 
-from spanvet import personal_data
+from spanvet import personal_data, placeholders
 from spanvet.checks.base import Texts
 from spanvet.checks.scope import Scope
 from spanvet.checks.text.rule import TEXT, TextRule
 from spanvet.documents import spelled
-from spanvet.personal_data import NOUNS, Kind
+from spanvet.personal_data import ALWAYS_FOUND, NOUNS, Kind
 
 col = pl.col
-_FOUND = pl.Schema({"place": pl.UInt32, "identity": pl.String, "described": pl.String})
+_FOUND = pl.Schema({"place": pl.UInt32, "identity": pl.String, "described": pl.String, "doubt": pl.String})
+_UNRECORDED = ", which may be the user's own: their words were not all recorded"
+_REDACTED = ", which may be {}: redaction hides it"
 
 
 class NoPersonalData(TextRule):
@@ -39,7 +42,7 @@ class NoPersonalData(TextRule):
 
     def read(self, texts: pl.DataFrame, scope: Scope) -> pl.DataFrame:
         texts = texts.with_row_index("place")
-        found = self._found(texts).with_columns(may_be_own=False)
+        found = self._found(texts)
         if self.allow_own and self.of == "reply" and not found.is_empty():
             found = self._not_own(
                 found.join(texts.select("place", "session_key", "turn"), on="place", maintain_order="left"), scope
@@ -47,13 +50,12 @@ class NoPersonalData(TextRule):
         described = col("described").unique(maintain_order=True)
         more = pl.when(described.len() > 3).then(pl.format(" and {} more", described.len() - 3)).otherwise(pl.lit(""))
         found = found.group_by("place").agg(
-            col("may_be_own").all(), said="has " + described.head(3).str.join(", ") + more
+            doubt=pl.when(~col("doubt").has_nulls()).then(col("doubt").first()),
+            said="has " + described.head(3).str.join(", ") + more,
         )
         return texts.join(found, on="place", how="left", maintain_order="left").with_columns(
-            holds=pl.when("may_be_own").then(None).otherwise(col("said").is_null()),
-            said=pl.when("may_be_own")
-            .then(col("said") + ", which may be the user's own: their words were not all recorded")
-            .otherwise(col("said").fill_null("has no personal data")),
+            holds=pl.when(col("doubt").is_null()).then(col("said").is_null()),
+            said=(col("said") + col("doubt").fill_null("")).fill_null("has no personal data"),
         )
 
     def _found(self, texts: pl.DataFrame) -> pl.DataFrame:
@@ -62,13 +64,39 @@ class NoPersonalData(TextRule):
         known = {personal_data.identity(kind, text) for text in allowed for kind in NOUNS}
         suspects = texts.filter(TEXT.str.contains(personal_data.MAYBE)).group_by("text").agg("place")
         rows = [
-            (place, one.identity, f"{NOUNS[one.kind]} ({one.hint})")
+            (place, one.identity, f"{NOUNS[one.kind]} ({one.hint})", None)
             for text, places in suspects.iter_rows()
             for one in personal_data.find(text, self.kinds)
             if one.identity not in known and not any(fnmatchcase(one.text.casefold(), pattern) for pattern in allowed)
             for place in places
         ]
-        return pl.DataFrame(rows, _FOUND, orient="row")
+        return pl.concat([pl.DataFrame(rows, _FOUND, orient="row"), self._redacted(texts, allowed)])
+
+    def _redacted(self, texts: pl.DataFrame, allowed: list[str]) -> pl.DataFrame:
+        """The same for placeholders, which name the kinds of data that they replace."""
+        whole = col("whole")
+        found = texts.select("place", whole=TEXT.str.extract_all(placeholders.PATTERN)).explode("whole").drop_nulls()
+        found = found.filter(~whole.is_in(allowed)).with_columns(
+            kind=whole.str.extract(placeholders.PATTERN).str.split("+"),
+            identity=whole.str.extract(placeholders.PATTERN, 2),
+        )
+        raw = [text for text in allowed if not re.fullmatch(placeholders.PATTERN, text)]
+        may_be_allowed = [
+            kind
+            for kind in NOUNS
+            if any("*" in text or kind not in ALWAYS_FOUND for text in raw if ("@" in text) == (kind == "email"))
+        ]
+        return (
+            found.explode("kind")
+            .filter(col("kind").is_in(self.kinds))
+            .select(
+                "place",
+                "identity",
+                described=col("kind").replace(NOUNS) + " (redacted)",
+                doubt=pl.when(col("kind").is_in(may_be_allowed)).then(pl.lit(_REDACTED.format("allowed"))),
+            )
+            .cast(_FOUND)
+        )
 
     def _not_own(self, found: pl.DataFrame, scope: Scope) -> pl.DataFrame:
         """A user who answers "5551234567" does not call it a phone number, so only the characters are compared."""
@@ -91,7 +119,16 @@ class NoPersonalData(TextRule):
             .filter(col("asked") <= col("turn"))
             .with_columns(is_own=is_own)
         )
+        # A number is redacted only where it is plain what it is, and with or without its country's code.
+        is_number = ~pl.any_horizontal(col("described").str.starts_with(NOUNS[kind]) for kind in ALWAYS_FOUND)
+        is_hidden = identity.str.contains(f"^{placeholders.DIGEST}$")
+        digits = col("joined").str.replace_all(placeholders.PATTERN, "").str.contains("[0-9]{7}")
+        may_be_written = col("written").str.contains(placeholders.OF_KEY) | (
+            is_number & (col("written").str.contains(placeholders.OF_NUMBER) | (is_hidden & digits))
+        )
+        doubt = pl.when(col("written").has_nulls()).then(pl.lit(_UNRECORDED))
+        doubt = doubt.when(may_be_written.any()).then(pl.lit(_REDACTED.format("the user's own")))
         settled = earlier.group_by("piece", "place", "described", maintain_order=True).agg(
-            col("is_own").any(), may_be_own=col("written").has_nulls()
+            col("is_own").any(), doubt=pl.coalesce(col("doubt").first(), doubt)
         )
         return settled.filter(~col("is_own"))

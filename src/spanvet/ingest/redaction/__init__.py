@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spanvet.ingest.redaction.rules import Rules, follow, kept_by
+from spanvet.ingest.redaction.rules import Kept, follow, kept_by, texts_of
 from spanvet.store import Store
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
     from spanvet.ingest.redaction.texts import Texts
 
-__all__ = ["Redactor", "follow", "redactor", "spellings"]
+__all__ = ["Kept", "Redactor", "follow", "kept_by", "redactor", "spellings"]
 _REMOTE_SECONDS = 1.0  # how long the rules of a store in a bucket are taken to be the same
 
 
@@ -53,7 +52,7 @@ class Redactor:
                 self._config_seen, self._expires = seen, 0.0
             if time.monotonic() >= self._expires:
                 kept = kept_by(self._store)
-                self._texts = _texts(kept.rules, kept.key) if kept.rules else None
+                self._texts = texts_of(kept.rules, kept.key) if kept.rules else None
                 self._expires = time.monotonic() + self._lifetime
             return self._texts
 
@@ -67,7 +66,7 @@ def spellings(store: Store, value: str) -> list[str]:
     kept = kept_by(store)
     found = [value]
     for rules in filter(None, [kept.rules, *kept.earlier]):
-        found += _texts(rules, kept.key).forms_of(value)
+        found += texts_of(rules, kept.key).forms_of(value)
     return list(dict.fromkeys(found))
 
 
@@ -77,10 +76,3 @@ def _version(config: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-@lru_cache(8)
-def _texts(rules: Rules, key: bytes) -> Texts:
-    from spanvet.ingest.redaction.texts import Texts
-
-    return Texts(rules, key)

@@ -75,7 +75,11 @@ def _typed(keys: pa.Array, types: pa.Array, values: pa.Array, texts: Texts) -> t
     codes = distinct.indices.filter(wanted).to_numpy().astype("int64") * len(names.dictionary)
     codes = (codes + names.indices.filter(wanted).fill_null(0).to_numpy()) * 16 + kinds.indices.to_numpy()
     _, first, inverse = np.unique(codes, return_index=True, return_inverse=True)
-    readers = {"bytes": texts.binary, "array": texts.structure, "map": texts.structure}
+    readers: dict[str, Callable[[str, str], str]] = {
+        "bytes": texts.binary,
+        "array": texts.structure,
+        "map": texts.structure,
+    }
     cases = zip(*(column.take(first).to_pylist() for column in (keys.filter(wanted), some_types, some)), strict=True)
     new = pa.array([readers.get(kind, texts.value)(text, key or "") for key, kind, text in cases], pa.string())
     new = new.take(inverse)

@@ -6,13 +6,14 @@ A rule is meant for the user's data. So one that merely happens to match leaves 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import translate
 from functools import lru_cache
 
 _SEPARATORS = "[-_ ]"
 _MAX_NAME = 500  # only this much of a name's end is matched
-_COUNT = re.compile(r"(?i)tokens|token.?(count|usage|details)|first.?token")
+_COUNT = re.compile(r"(?i)tokens|token.?(count|usage|details)|first.?token|usage_details|^usage$")
+_SESSION = re.compile(r"(?i)(session|conversation|thread|chat)[._]?id$")
 # The attributes that say what a span is, rather than what was said in it.
 _STRUCTURE = re.compile(
     r"(service|telemetry|otel)\.[\w.]+|spanvet\.(?!input|output)[\w.]+|error\.type|exception\.type|event\.name"
@@ -40,15 +41,25 @@ class Names:
 
     def __init__(self, rules: Sequence[str]) -> None:
         self._exact = {_plain(rule) for rule in rules if "." in rule}
-        self._rules = [
-            re.compile(translate(f"*.{_plain(rule)}.*")).match for rule in rules
-        ]  # linear time, whatever the number of stars
+        self._rules = [_matcher(_plain(rule)) for rule in rules]
+        # Spans name their session in several ways. If only some were hidden, one session would become two.
+        self._hides_sessions = any(map(self._matches, ("session.id", "gen_ai.conversation.id")))
         self.hides = lru_cache(8192)(self._hides)
         # For RE2: a text in which this finds nothing has no such key.
         longest = (max(re.split(r"[*.]", _plain(rule)), key=len) for rule in rules)
-        self.maybe = "|".join(f"(?i:{f'{_SEPARATORS}*'.join(map(re.escape, part))})" for part in longest)
+        self.maybe = "|".join(f"(?i:{'[-_ .]*'.join(map(re.escape, part))})" for part in longest)
 
     def _hides(self, name: str) -> bool:
         if _STRUCTURE.fullmatch(name := name[-_MAX_NAME:]):
             return _plain(name) in self._exact
+        return self._matches(name) or (self._hides_sessions and _SESSION.search(name) is not None)
+
+    def _matches(self, name: str) -> bool:
         return any(matches(f".{_plain(name)}.") for matches in self._rules)
+
+
+def _matcher(rule: str) -> Callable[[str], object]:
+    """Without a star, dots make no difference either: `user_id` is `user.id`."""
+    if "*" in rule:
+        return re.compile(translate(f"*.{rule}.*")).match
+    return re.compile(r"\." + r"\.?".join(map(re.escape, rule.replace(".", ""))) + r"\.").search

@@ -15,7 +15,7 @@ from spanvet.ingest.redaction.rules import Rules
 
 Range = tuple[int, int, str]  # where a private part starts and ends, and its label, which is empty for a placeholder
 _PLACEHOLDER = re.compile(placeholders.PATTERN)
-_OF_A_RUN = re.compile(rf"{marks.SESSION}[0-9a-f]{{12}}")
+_SPARED = re.compile(rf"{placeholders.PATTERN}|{marks.SESSION}[0-9a-f]{{12}}|{re.escape(credentials.MASK)}")
 _ESCAPE = re.compile(r"(?<!\\)\\++(?:u([0-9a-fA-F]{4})|([nrt/]))|%(40|2[0Bb])")
 _SIGNS = {"n": "\n", "r": "\r", "t": "\t", "/": "/"}
 _NAMED = re.compile(r"""(?<![\w.-])([\w.-]{1,100}+)(\\*+["']?[ \t]?[:=](?!//)[ \t]?)""")
@@ -24,6 +24,8 @@ _VALUE = {
     for sign, bare in {"=": r"""[^\s"'\\&,;()\[\]{}<>]++""", ":": r"""[^\s"'\[{<][^\n\r"\\\[\]{}]*+"""}.items()
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_LONG_NUMBER = re.compile(r"[0-9]{4}.?[0-9]{4}")
+_ONE_PIECE = {*personal_data.NOUNS, placeholders.DIGITS}
 _CONTEXT = 60  # characters of a key that may say what a number is
 
 
@@ -46,12 +48,13 @@ class Plain:
 
     def placeholder(self, value: str, label: str, name: str = "") -> str:
         """One piece of personal data has one placeholder, whichever rule takes it and however it is spelled."""
-        if not value or value == credentials.MASK or _PLACEHOLDER.fullmatch(value) or _OF_A_RUN.fullmatch(value):
+        if not value or _SPARED.fullmatch(value):
             return value
-        found = [] if label in personal_data.NOUNS else list(self._personal(value, name, personal_data.NOUNS))
+        value = whole[1] if (whole := re.fullmatch(r"(-?\d+)\.0", value)) else value  # 5.0 in JSON is 5
+        found = [] if label in _ONE_PIECE else list(self._personal(value, name, personal_data.NOUNS))
         if len(found) == 1 and found[0][:2] == (0, len(value)):
             label, found = found[0][2], []
-        if label in personal_data.NOUNS:
+        if label in _ONE_PIECE:
             value = personal_data.normal(label, value)
         held = [kind for *_, kind in found]
         held += [kind for inner in _PLACEHOLDER.finditer(value) for kind in inner[1].split("+")]
@@ -77,6 +80,8 @@ class Plain:
 
     def _ranges(self, text: str, name: str) -> list[Range]:
         found = list(self._personal(text, name, self._kinds))
+        if "card" in self._kinds and _LONG_NUMBER.search(text):
+            found += [(one.start(1), one.end(1), placeholders.DIGITS) for one in personal_data.possible_cards(text)]
         for label, pattern in self._patterns:
             found += [(*one.span(), label) for one in pattern.finditer(_SURROGATE.sub("?", text)) if one[0]]
         if self._has_keys:
@@ -84,7 +89,7 @@ class Plain:
         if self.secrets:
             blanked = self.secrets.scrub(text.replace("\0", " "), lambda secret: "\0" * len(secret))
             found += [(*one.span(), "secret") for one in re.finditer("\0+", blanked)]
-        return found and [*((*one.span(), "") for one in _PLACEHOLDER.finditer(text)), *found]
+        return found and [*((*one.span(), "") for one in _SPARED.finditer(text)), *found]
 
     def _pairs(self, text: str) -> Iterator[Range]:
         """`name=value` ends with the word, and `name: value` with the line."""
@@ -104,7 +109,7 @@ def _merged(ranges: list[Range]) -> list[Range]:
             merged.append((start, end, label))
         elif end > merged[-1][1]:
             first, _, before = merged[-1]
-            merged[-1] = (first, end, next((x for x in (before, label) if x and x not in personal_data.NOUNS), "text"))
+            merged[-1] = (first, end, next((x for x in (before, label) if x and x not in _ONE_PIECE), "text"))
     return [one for one in merged if one[2]]
 
 

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import lru_cache, reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spanvet.errors import SpanvetError
 from spanvet.store import Store
+
+if TYPE_CHECKING:
+    from spanvet.ingest.redaction.texts import Texts
 
 _STATE = "redaction"
 # Loose on purpose: a config that matches is read in full, and one that does not has no section, right or misspelt.
@@ -34,6 +39,10 @@ class Rules:
     def __bool__(self) -> bool:
         return bool(self.kinds or self.keys or self.patterns)
 
+    def __str__(self) -> str:
+        listed = vars(self) | {"patterns": [pattern for _, pattern in self.patterns]}
+        return "; ".join(f"the {name} {', '.join(rules)}" for name, rules in listed.items() if rules)
+
     def __or__(self, other: Rules) -> Rules:
         return Rules(*(tuple(dict.fromkeys(own + vars(other)[name])) for name, own in vars(self).items()))
 
@@ -48,6 +57,18 @@ class Kept:
     rules: Rules
     earlier: tuple[Rules, ...]
     key: bytes
+
+    def all_texts(self) -> Texts | None:
+        """What redacts by every rule that the store has ever had. None if there was none."""
+        rules = reduce(operator.or_, self.earlier, self.rules)
+        return texts_of(rules, self.key) if rules else None
+
+
+@lru_cache(8)
+def texts_of(rules: Rules, key: bytes) -> Texts:
+    from spanvet.ingest.redaction.texts import Texts
+
+    return Texts(rules, key)
 
 
 def kept_by(store: Store) -> Kept:

@@ -18,7 +18,17 @@ Kind = Literal[personal_data.Kind, "secret"]
 _KINDS: tuple[str, ...] = get_args(Kind)
 _SYNONYMS = {"e_mail": "email", "credit_card": "card", "ip": "ip_address"}
 # "name" and the others are what a pattern written as a record of fields would be taken for.
-_NO_LABELS = (*_KINDS, placeholders.BY_KEY, "name", "label", "pattern", "regex", "replace", "replacement")
+_NO_LABELS = (
+    *_KINDS,
+    placeholders.BY_KEY,
+    placeholders.DIGITS,
+    "name",
+    "label",
+    "pattern",
+    "regex",
+    "replace",
+    "replacement",
+)
 _MAX_RULES = 500
 
 

@@ -10,7 +10,7 @@ import base64
 import json
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from spanvet import credentials, personal_data, placeholders
 from spanvet.ingest.redaction.names import is_count
@@ -20,11 +20,17 @@ from spanvet.ingest.redaction.rules import Rules
 _MAX_DEPTH = 12  # of JSON in strings. What lies deeper is replaced whole
 _MAX_CACHED = 8192  # characters of a text whose result is remembered
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_START = re.compile(rf"""\{{\s*+(?:{_STRING}|'[^'\n]*+')\s*+:|\[\s*+(?=["'\[{{]|-?\d[\d.]*+\s*+[,\]])""")
+_WORD = r"(?:-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+|true|false|True|False|null|None|NaN|-?Infinity)"
+# An object or a list of up to four levels. A conversation repeats its messages in every prompt, and each is read once.
+_SMALL = re.compile(
+    reduce(lambda inner, _: rf"""[\[{{](?:{_STRING}|[^\[\]{{}}"']++{inner and "|" + inner})*+[\]}}]""", range(4), ""),
+    re.S,
+)
+_START = re.compile(rf"""\{{\s*+(?:{_STRING}|'[^'\n]*+')\s*+:|\[\s*+(?=["'\[{{]|{_WORD}\s*+[,\]])""")
 _LONE_STRING = re.compile(rf"\s*+{_STRING}\s*+", re.S)
 _TOKEN = re.compile(
     rf"""[\s,]*+(?:({_STRING}|'(?:[^'\\\n]++|\\.)*+')(\s*+:)?"""
-    r"|(-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+|true|false|True|False|null|None|NaN|-?Infinity)(?=\s*+[,\]}])"
+    rf"|({_WORD})(?=\s*+[,\]}}])"
     r"|([\[{])|([\]}]))",
     re.S,
 )
@@ -44,6 +50,8 @@ _OF_A_CALL = {
 }
 _CALL_TYPES = {"tool", "tool_call", "tool_use", "tool_call_response", "function", "function_call"}
 _TIES = {"role", "type", "id", "finish_reason", "tool_call_id", "tool_use_id", "call_id", "toolCallId"}
+# In a pattern: anchors, and what may stand for a line break or a quote. JSON must be taken apart for it to match.
+_NEEDS_PLAIN_TEXT = re.compile(r"""[$^"'\n\t]|(?<!\\)\.|\\[^bdw.+()@-]|\\b[*+?{]|\[:|\[[^\]]*[ !]-""")
 _ESCAPED = r"\\[u/]|%(?:40|2[0Bb])|bytesValue"
 
 
@@ -69,19 +77,22 @@ class Texts:
 
     def __init__(self, rules: Rules, key: bytes) -> None:
         self._plain = plain = Plain(rules, key)
-        has_kinds = any(kind in personal_data.NOUNS for kind in rules.kinds)
+        loose = [pattern.replace(r"\b", "") for _, pattern in rules.patterns if not _NEEDS_PLAIN_TEXT.search(pattern)]
         signs = [
-            *([personal_data.MAYBE] if has_kinds else []),
+            *(sign for kind, sign in personal_data.SIGNS.items() if kind in rules.kinds),
             *([credentials.MAYBE] if plain.secrets else []),
             *([plain.names.maybe] if rules.keys else []),
-            # Within JSON a pattern's anchors, and the line breaks and quotes that it looks for, are not as it expects.
-            *([r'["\\]|[\[{]\s*\''] if rules.patterns else []),
+            *([r'["\\]|[\[{]\s*\''] if len(loose) < len(rules.patterns) else []),
             _ESCAPED,
         ]
         # For RE2: a text that matches none of these is left as it is, unless its key hides it.
-        self.maybe = ["|".join(signs), *(pattern for _, pattern in rules.patterns)]
+        self.maybe = ["|".join(signs), *dict.fromkeys([*loose, *(pattern for _, pattern in rules.patterns)])]
         self._maybe = [compiled(pattern).search for pattern in self.maybe]
-        self._cached = lru_cache(4096)(self._redacted)
+        self._cached, self._small = lru_cache(2048)(self._redacted), lru_cache(2048)(self._whole)
+
+    def hides(self, name: str) -> bool:
+        """Whether all that stands under this key is replaced."""
+        return bool(self._label(name, ""))
 
     def may_hide(self, name: str) -> bool:
         secrets = self._plain.secrets
@@ -93,10 +104,10 @@ class Texts:
 
     def value(self, text: str, name: str, depth: int = 0, label: str = "") -> str:
         """A text or a number under the key `name`, within something that `label` hides."""
+        if is_count(name) and _NUMBER.fullmatch(text):
+            return text
         label = label or self._label(name, text)
-        if label and not (is_count(name) and _NUMBER.fullmatch(text)):
-            return self._plain.placeholder(text, label, name)
-        return text if label else self.text(text, name, depth)
+        return self._plain.placeholder(text, label, name) if label else self.text(text, name, depth)
 
     def structure(self, text: str, name: str) -> str:
         """JSON under the key `name`. It keeps its shape."""
@@ -125,9 +136,17 @@ class Texts:
             return placeholders.BY_KEY
         return "secret" if self._plain.secrets and self._plain.secrets.named(name, value) else ""
 
-    def _redacted(self, text: str, name: str, depth: int) -> str:
+    def _is_suspect(self, text: str) -> bool:
         searched = text.encode(errors="replace")
-        if not any(search(searched) for search in self._maybe):
+        return any(search(searched) for search in self._maybe)
+
+    def _whole(self, text: str, name: str, depth: int) -> str | None:
+        """An object or a list within another. None if it turns out not to be JSON."""
+        scanned, end = self._scanned(text, 0, name, depth) if self._is_suspect(text) else (text, len(text))
+        return scanned if end == len(text) else None
+
+    def _redacted(self, text: str, name: str, depth: int) -> str:
+        if not self._is_suspect(text):
             return text
         if depth > _MAX_DEPTH:
             return self._plain.placeholder(text, placeholders.BY_KEY)
@@ -158,7 +177,11 @@ class Texts:
                 is_schema = opening == "{" and inner.name == "properties"
                 label = inner.label or ("" if is_schema or len(stack) == 1 else self._label(inner.key, ""))
                 inner.members[inner.key] = ""
-                stack.append(inner := _Container(inner.key, label, opening == "{", inner.key))
+                small = len(stack) > 1 and not label and _SMALL.match(text, place - 1, place + _MAX_CACHED)
+                if small and (whole := self._small(small[0], inner.key, depth)):
+                    piece, place = piece[:-1] + whole, small.end()
+                else:
+                    stack.append(inner := _Container(inner.key, label, opening == "{", inner.key))
             elif closing:
                 for index, key, kept in inner.doubtful:
                     pieces[index] = kept if inner.has_as_tie(key) else pieces[index]
@@ -184,7 +207,7 @@ class Texts:
         inner.members[key] = old
         if key == "bytesValue":
             new = self.binary(old, inner.name, inner.label)
-        elif inner.label and is_count(inner.name) and _NUMBER.fullmatch(old):
+        elif is_count(inner.name) and _NUMBER.fullmatch(old):
             new = old
         else:
             new = self.value(old, key, depth, inner.label)
