@@ -5,7 +5,6 @@ SELECT
     count(*) - count(cost_usd) AS unpriced_sessions,
     round(avg(cost_usd), 9) AS usd_per_priced_session
 FROM sessions
-WHERE run_id IS NULL
-    AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+WHERE (service, session_id) IN (FROM production)
 GROUP BY day, service
 ORDER BY day DESC, service

@@ -3,8 +3,7 @@ WITH marked AS (
     -- A failed attempt that reports no usage adds nothing.
     SELECT *, coalesce(failed, false) AND input_tokens IS NULL AND output_tokens IS NULL AS is_free
     FROM model_calls
-    WHERE trace_id NOT IN (SELECT trace_id FROM traces WHERE run_id IS NOT NULL)
-        AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+    WHERE (service, session_id) IN (FROM production)
 )
 SELECT
     model, count(*) AS calls,

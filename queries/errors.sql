@@ -3,8 +3,7 @@ SELECT
     service, kind, name, left(regexp_replace(coalesce(error, output), '\b\d{5,}\b', '#', 'g'), 200) AS message,
     count(*) AS times, max(start_time) AS last_seen, arg_max(session_id, start_time) AS latest_session
 FROM steps
-WHERE failed AND trace_id NOT IN (SELECT trace_id FROM traces WHERE run_id IS NOT NULL)
-    AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+WHERE failed AND (service, session_id) IN (FROM production)
 GROUP BY ALL
 ORDER BY times DESC, name, message
 LIMIT 100

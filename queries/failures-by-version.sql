@@ -4,8 +4,7 @@ WITH judged AS (
     FROM scores s
     JOIN sessions w USING (service, session_id)
     LEFT JOIN traces t ON s.level <> 'session' AND t.trace_id = s.trace_id
-    WHERE s.case_id IS NULL AND s.run_id IS NULL
-        AND (s.service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+    WHERE s.case_id IS NULL AND s.run_id IS NULL AND (s.service, s.session_id) IN (FROM production)
 )
 SELECT
     check_name, check_version, service, service_version,

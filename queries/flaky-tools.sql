@@ -1,9 +1,8 @@
 -- Tools that fail: how often, and how often the same call worked later in the session
 WITH tried AS (
     SELECT *, max(position) FILTER (NOT failed) OVER (PARTITION BY service, session_id, name, arguments) AS last_success
-    FROM tool_calls JOIN (SELECT trace_id, weight, run_id FROM traces) USING (trace_id)
-    WHERE run_id IS NULL
-        AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+    FROM tool_calls JOIN (SELECT trace_id, weight FROM traces) USING (trace_id)
+    WHERE (service, session_id) IN (FROM production)
 )
 SELECT
     service, name AS tool, count(*) AS calls,

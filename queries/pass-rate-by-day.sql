@@ -6,7 +6,6 @@ SELECT
     count(*) FILTER (status = 'fail') AS failed,
     count(*) FILTER (status IN ('unknown', 'error')) AS undecided
 FROM scores
-WHERE case_id IS NULL AND run_id IS NULL
-    AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+WHERE case_id IS NULL AND run_id IS NULL AND (service, session_id) IN (FROM production)
 GROUP BY ALL
 ORDER BY day DESC, check_name, check_version

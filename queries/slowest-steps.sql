@@ -5,8 +5,7 @@ SELECT
     round(quantile_cont(duration_ms, 0.95), 1) AS p95_ms,
     round(max(duration_ms), 1) AS max_ms
 FROM steps
-WHERE duration_ms IS NOT NULL AND trace_id NOT IN (SELECT trace_id FROM traces WHERE run_id IS NOT NULL)
-    AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+WHERE duration_ms IS NOT NULL AND (service, session_id) IN (FROM production)
 GROUP BY ALL
 ORDER BY p95_ms DESC, service, name
 LIMIT 100

@@ -2,8 +2,7 @@
 WITH paths AS (
     SELECT service, session_id, weight, coalesce(string_agg(name, ' > ' ORDER BY position), '(no tool)') AS path
     FROM sessions LEFT JOIN tool_calls USING (service, session_id)
-    WHERE complete AND tools_known AND weight IS NOT NULL AND run_id IS NULL
-        AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+    WHERE complete AND tools_known AND weight IS NOT NULL AND (service, session_id) IN (FROM production)
     GROUP BY ALL
 )
 SELECT

@@ -1,8 +1,7 @@
 -- Why checks gave unknown or error, commonest reason first
 SELECT check_name, status, reason, count(*) AS times, arg_max(session_id, start_time) AS latest_session
 FROM scores
-WHERE status IN ('unknown', 'error') AND case_id IS NULL AND run_id IS NULL
-    AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+WHERE status IN ('unknown', 'error') AND case_id IS NULL AND run_id IS NULL AND (service, session_id) IN (FROM production)
 GROUP BY ALL
 ORDER BY times DESC, check_name, reason
 LIMIT 100

@@ -8,7 +8,6 @@ SELECT
     count(*) FILTER (status = 'error') AS errors,
     count(*) FILTER (status = 'skipped') AS skipped
 FROM scores
-WHERE case_id IS NULL AND run_id IS NULL
-    AND (service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM sessions WHERE run_id IS NULL))
+WHERE case_id IS NULL AND run_id IS NULL AND (service, session_id) IN (FROM production)
 GROUP BY ALL
 ORDER BY pass_rate NULLS LAST, failed DESC, check_name, check_version

@@ -23,6 +23,7 @@ _SINCE = {
     "logs": "time >= utc({})",
     "alarms": "raised >= utc({})",
     "labels": "labelled_at >= utc({})",
+    "production": "true",
     "messages": "trace_id IN (SELECT trace_id FROM stored.items WHERE item = 'trace' AND start_ns >= {})",
 }
 

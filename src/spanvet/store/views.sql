@@ -35,6 +35,10 @@ CREATE VIEW sessions AS SELECT
     complete, tools_known, weight, run_id, service_version, json_merge_patch(resource, attributes) AS attributes
 FROM stored.items WHERE item = 'session';
 
+CREATE VIEW production AS
+WITH real AS (SELECT service, session_id FROM stored.items WHERE item = 'session' AND run_id IS NULL)
+FROM real WHERE service <> 'spanvet-demo' OR (SELECT bool_and(service = 'spanvet-demo') FROM real);
+
 CREATE VIEW traces AS SELECT
     service, session_id, trace_id, turn, continued, utc(start_ns) AS start_time, utc(nullif(end_ns, 0)) AS end_time,
     elapsed_ms(start_ns, end_ns) AS duration_ms, input, output, failed,
