@@ -25,7 +25,7 @@ from collector.kit import (
 )
 from ingest.kit import metrics
 from spanvet.store import Store
-from support import request, span, sql
+from support import request, span, sql, turn, verdicts
 
 pytestmark = pytest.mark.slow
 
@@ -189,3 +189,15 @@ def test_import_reads_what_the_file_exporter_writes(form, compression, rotation,
     for view in ("spans", "logs"):
         query = f"SELECT bit_xor(hash(row)) FROM {view} AS row"
         assert sql(query) == sql(query, "direct")
+
+
+def test_scores_that_come_back_through_the_collector_are_not_sent_again():
+    check = {"type": "tool_requires", "tool": "refund_order", "after": "get_order"}
+    with Spanvet() as server, Collector("durable", SPANVET_URL=server.url) as collector:
+        server.start(), collector.start().send(turn("chat", calls=["refund_order"]))
+        collector.drain()
+        for expected in (1, 0):
+            assert verdicts(check)["chat"][0] == "fail"
+            assert spanvet.export_scores(url=collector.url).sent == expected
+            collector.drain()
+    assert sql("SELECT event_name FROM logs") == [("gen_ai.evaluation.result",)]
