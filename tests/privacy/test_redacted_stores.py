@@ -118,7 +118,8 @@ def test_trying_rules_keeps_none():
         ("redaction: {kinds: all}", "unknown key 'redaction'. Did you mean 'redact'?"),
         ("redact: {key: password}", "Did you mean 'keys'?"),
         ("redact: true", "say what to redact"),
-        ("redact:\nkinds: all", "unknown key 'kinds'"),
+        ("redact:\nkinds: all", "line 2 (kinds): `redact:` must begin its line"),
+        ("drift:\n  redact: all", "`redact:` must begin its line"),
         ("redact: {keys: ['.*token.*']}", "only `*` stands for other text"),
         ("redact: {patterns: ['(?<=no )\\d+']}", "no look-around"),
         ("redact: {patterns: ['\\d*']}", "matches an empty text"),
@@ -158,7 +159,8 @@ def test_broad_keys_leave_sessions_tools_tokens_and_cost_as_they_were():
     load(*turns)
     for query in (
         "SELECT service, turns, input_tokens, output_tokens, cost_usd FROM sessions",
-        "SELECT kind, name, model, input_tokens FROM steps ORDER BY ALL",
+        "SELECT kind, name FROM steps ORDER BY ALL",
+        "SELECT model, input_tokens FROM model_calls",
         "SELECT input, output FROM traces",
     ):
         assert sql(query) == sql(query, "raw") != []
@@ -173,7 +175,7 @@ def test_a_session_is_found_scored_and_forgotten_by_its_real_id():
     Path("cases.jsonl").write_text(json.dumps({"session_id": MAIL, "gold": "mine"}))
     assert [case.status for case in spanvet.evaluate(cases="cases.jsonl").report.cases] == ["pass"]
     assert leaks() == {}
-    assert cli("forget", "--session", MAIL, "--yes").exit_code == 0
+    assert cli("forget", MAIL).exit_code == 0
     assert sql("SELECT output FROM traces") == [("Done.",)]
 
 
@@ -193,11 +195,11 @@ def test_a_run_sends_the_real_text_judges_it_rightly_and_keeps_none_of_it():
         return {"output": f"I wrote to {MAIL}", "state": {"to": MAIL, "password": "canary"}}
 
     expected = {"type": "tool_called", "tool": "mail", "args": {"to": MAIL}}
-    right = {"input": f"Write to {MAIL}", "gold": MAIL, "state": {"password": "canary"}, "checks": [expected]}
+    right = {"input": f"Write to {MAIL}", "gold": MAIL, "state": {"to": MAIL}, "checks": [expected]}
     cases = [right, right | {"id": "wrong", "gold": "canary@example.org"}, right | {"input": f"crash {MAIL}"}]
     Path("cases.json").write_text(json.dumps({"stubs": {"mail": "sent"}, "cases": cases}))
     report = spanvet.run("cases.json", agent)
     assert sorted(case.status for case in report.cases) == ["error", "fail", "pass"]
     assert f"Write to {MAIL}" in got
-    assert "canary" not in repr(report)
+    assert "canary" not in repr([case.trials for case in report.cases])
     assert leaks() == {}

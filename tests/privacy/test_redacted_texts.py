@@ -84,9 +84,10 @@ def test_rules_that_overlap_leave_nothing_of_either_match():
     assert labels(texts.text("From: Ann ann@example.com!")) == "<text+email>!"
 
 
-def test_a_pattern_spares_token_counts_placeholders_and_a_runs_session():
+def test_rules_spare_token_counts_placeholders_and_a_runs_session():
     texts, session = redacting(patterns=[r"\d{2,}"]), "spanvet-12345678-123456789012"
     assert texts.value("12345", "gen_ai.usage.input_tokens") == "12345"
+    assert ALL.value(usage := '{"input_tokens": 12345}', "mlflow.chat.tokenUsage") == usage
     assert texts.text(session) == session
     assert texts.text(once := texts.text("zip 12345")) == once != "zip 12345"
 

@@ -81,10 +81,10 @@ def test_a_verdict_stays_unless_it_hangs_on_what_is_hidden(scored, number):
     assert older == raw
 
 
-def test_a_reply_that_a_key_hides_whole_counts_as_not_recorded():
-    Path("spanvet.yaml").write_text(
-        "redact: {keys: content}\nchecks: [{type: not_contains, text: sorry}, {type: grounded}]"
-    )
-    load(turn("s", reply="Sorry, that is $45."))
+@pytest.mark.parametrize("keys", ["content, arguments", "gen_ai.*.messages, gen_ai.tool.call.arguments"])
+def test_what_a_key_hides_whole_counts_as_not_recorded(keys):
+    checks = "{type: equals, text: x}, {type: grounded}, {type: tool_called, tool: mail, args: {to: a}}"
+    Path("spanvet.yaml").write_text(f"redact: {{keys: [{keys}]}}\nchecks: [{checks}]")
+    load(turn("s", reply="Sorry, that is $45.", calls=[Call("mail", {"to": "a"})]))
     spanvet.evaluate()
-    assert sql("SELECT status FROM scores") == [("unknown",)] * 2
+    assert sql("SELECT status FROM scores") == [("unknown",)] * 3

@@ -16,7 +16,6 @@ import polars as pl
 from spanvet import placeholders
 from spanvet.checks import values
 from spanvet.checks.base import Check
-from spanvet.checks.of_cases import changed
 from spanvet.checks.scope import Scope
 from spanvet.checks.text.measures import Length
 from spanvet.checks.text.rule import HOLDS, SAID, TEXT, TextRule
@@ -73,8 +72,9 @@ def _mapped(value: Any, change: Any) -> Any:
 
 
 def _rebuilt(settings: Any, new: dict[str, Any]) -> Any:
+    """Its scores are stored under the version of the check as it was written."""
     different = {name: value for name, value in new.items() if value is not getattr(settings, name)}
-    return changed(settings, **different) if different else settings
+    return settings.model_copy(update=different) if different else settings
 
 
 def _aligned(settings: Any, texts: Texts) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from spanvet.checks import redacted
 from spanvet.checks.base import Check
 from spanvet.checks.judges import require_models
 from spanvet.checks.judges.judging import current
@@ -14,6 +15,7 @@ from spanvet.checks.judges.panel import Panel
 from spanvet.checks.judges.rubric import least_cap
 from spanvet.checks.scope import Scope, prepared
 from spanvet.errors import SpanvetError
+from spanvet.ingest.redaction import kept_by
 from spanvet.labels import subjects, verdicts
 from spanvet.spending import CapReachedError
 from spanvet.store import Store
@@ -56,7 +58,8 @@ def _judge(store: Store, items: Table, check: Check, due: pl.DataFrame, panel: P
         numbered = scope.subjects.select("subject", "session_key", "step", of_trace=of_trace)
         wanted = numbered.join(wanted, on=place, nulls_equal=True)
         scope = scope.without(numbered.join(wanted, on="subject", how="anti")["subject"])
-        found = check.verdicts_on(replace(scope, cache=store.cache, panel=panel)).join(wanted, on="subject")
+        scope = replace(scope, cache=store.cache, panel=panel)
+        found = redacted.verdicts_on(check, scope, kept_by(store)).join(wanted, on="subject")
         if not panel.is_dry:
             named = {"check_name": pl.lit(check.name), "check_version": pl.lit(check.version)}
             verdicts.keep(store, found.with_columns(subject="named", **named))

@@ -22,7 +22,7 @@ _STRUCTURE = re.compile(
     r"|(llm|embedding)\.(model_name|provider|system|finish_reason|request\.type)|(tool|agent|tool_call)\.(name|id)"
     r"|openinference\.span\.kind|traceloop\.(span\.kind|\w+\.name)|langsmith\.span\.kind|mlflow\.spanType"
     r"|langfuse\.observation\.(type|level|model\.name)|spring\.ai\.tool\.(definition\.name|call\.id)"
-    r"|ai\.(operationId|model\.\w+|response\.(model|finishReason)|toolCall\.(name|id)|telemetry\.functionId)"
+    r"|ai\.(operationId|model\.\w+|response\.(id|model|finishReason)|toolCall\.(name|id)|telemetry\.functionId)"
     r"|(llm|gen_ai)\.\w+\.\d+\.(.+\.)?(role|type|finish_reason|tool_call_id|(tool_calls\.\d+|tool_call|function)\.(id|name))"
 )
 

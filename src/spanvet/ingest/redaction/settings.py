@@ -52,8 +52,10 @@ def _problem_with(pattern: Any) -> str | None:
 
     from spanvet.ingest.redaction.plain import compiled
 
+    if isinstance(pattern, str) and re.match("\\w+:\u00a0", pattern):
+        return "the colon after the label is followed by a no-break space. Type a plain one"
     if not isinstance(pattern, str) or "\b" in pattern:
-        return "YAML has read this pattern as something else. Put it in single quotes"
+        return "the pattern is missing, or YAML has read it as something else. Put it in single quotes"
     try:
         return "the pattern matches an empty text. Use + in place of *" if compiled(pattern).search("") else None
     except re2.error as error:
@@ -133,6 +135,12 @@ def rules_in(config: Path, text: bytes | None = None) -> Rules:
         raise SpanvetError(f"{config}: not UTF-8 text. Save the file as UTF-8.") from None
     own = document.value
     if isinstance(own, dict):
+        for key, value in own.items():
+            inner = [spelled(name) for name in value] if isinstance(value, dict) else []
+            if spelled(key) in Redact.model_fields or "redact" in inner:
+                raise SpanvetError(
+                    f"{document.place([key])}: `redact:` must begin its line, with its rules indented below it."
+                )
         own = {key: value for key, value in own.items() if difflib.get_close_matches(spelled(key), ["redact"], 1, 0.7)}
     section = Document(config, own or {}, node=document.node).as_model(_Section).redact
     return section.rules if section else Rules()

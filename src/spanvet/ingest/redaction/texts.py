@@ -49,6 +49,7 @@ _OF_A_CALL = {
     "toolCallId",
 }
 _CALL_TYPES = {"tool", "tool_call", "tool_use", "tool_call_response", "function", "function_call"}
+_PART_TYPE = re.compile(r"(\w+_)?text|(tool|function)[\w-]*|reasoning|thinking|message|ai|human|system")
 _TIES = {"role", "type", "id", "finish_reason", "tool_call_id", "tool_use_id", "call_id", "toolCallId"}
 # In a pattern: anchors, and what may stand for a line break or a quote. JSON must be taken apart for it to match.
 _NEEDS_PLAIN_TEXT = re.compile(r"""[$^"'\n\t]|(?<!\\)\.|\\[^bdw.+()@-]|\\b[*+?{]|\[:|\[[^\]]*[ !]-""")
@@ -69,7 +70,7 @@ class _Container:
         if not _OF_A_CALL.isdisjoint(self.members) or {get("type"), get("role")} & _CALL_TYPES:
             return True
         is_message = "role" in self.members and ("content" in self.members or "parts" in self.members)
-        return key in _TIES and (is_message or (key == "type" and get("type") in ("text", "reasoning")))
+        return key in _TIES and (is_message or (key == "type" and bool(_PART_TYPE.fullmatch(get("type", "")))))
 
 
 class Texts:
@@ -107,7 +108,13 @@ class Texts:
         if is_count(name) and _NUMBER.fullmatch(text):
             return text
         label = label or self._label(name, text)
-        return self._plain.placeholder(text, label, name) if label else self.text(text, name, depth)
+        if not label:
+            return self.text(text, name, depth)
+        if _LONE_STRING.fullmatch(text) or (is_count(name) and text.startswith("{")):  # JSON that spanvet may read
+            scanned, end = self._scanned(text, 0, name, depth, label) if depth < _MAX_DEPTH else ("", 0)
+            if end == len(text):
+                return scanned
+        return self._plain.placeholder(text, label, name)
 
     def structure(self, text: str, name: str) -> str:
         """JSON under the key `name`. It keeps its shape."""
