@@ -24,6 +24,7 @@ from collector.kit import (
     wait_for,
 )
 from ingest.kit import metrics
+from spanvet.api.monitoring import export_scores
 from spanvet.store import Store
 from support import request, span, sql, turn, verdicts
 
@@ -198,6 +199,6 @@ def test_scores_that_come_back_through_the_collector_are_not_sent_again():
         collector.drain()
         for expected in (1, 0):
             assert verdicts(check)["chat"][0] == "fail"
-            assert spanvet.export_scores(url=collector.url).sent == expected
+            assert export_scores(url=collector.url).sent == expected
             collector.drain()
     assert sql("SELECT event_name FROM logs") == [("gen_ai.evaluation.result",)]
