@@ -30,14 +30,23 @@ INTERVALS = 20
 IDLE_SECONDS = 10
 AGE_NS = 90 * 10**9  # of a session when it is sent, so that it has ended by then
 LEAST_FREE_BYTES = 3 << 30
-# Each looks at the last minute's traffic, so it has as much to do at the end as at the start.
+BY_NAME = "SELECT name, count(*), max(duration_ms) FROM spans GROUP BY 1"
+# With `--since`, a query has as much to do at the end as at the start. The other has ever more.
 QUERIES = {
-    "spans": "SELECT name, count(*), max(duration_ms) FROM spans WHERE start_time_unix_nano > {since} GROUP BY 1",
-    "scores": "SELECT check_name, status, count(*) FROM scores WHERE epoch_ns(start_time) > {since} GROUP BY ALL",
+    "new spans s": [BY_NAME, "--since", "150s"],
+    "new scores s": ["SELECT check_name, status, count(*) FROM scores GROUP BY ALL", "--since", "150s"],
+    "all spans s": [BY_NAME],
 }
 COLUMNS = [
-    *("minute", "spans/s", "receiver MB", "worker MB", "disk MB", "files"),
-    *("spans query s", "scores query s", "rebuild lag s", "scoring lag s"),
+    "minute",
+    "spans/s",
+    "receiver MB",
+    "worker MB",
+    "disk MB",
+    "files",
+    *QUERIES,
+    "rebuild lag s",
+    "scoring lag s",
 ]
 
 
@@ -103,20 +112,28 @@ class Soak:
 
         post_all(port, bodies())
 
-    def ask(self, view, pause_seconds):
+    def ask(self, column, pause_seconds):
         """A query of scores rebuilds the sessions first, and gets the worker's low priority for that."""
         while not self.is_over.wait(pause_seconds):
-            query = QUERIES[view].format(since=time.time_ns() - AGE_NS - 60 * 10**9)
-            command = ["nice", "-n", 10 * (view == "scores"), SPANVET, "sql", query, "--store", self.store.path]
-            self.asking_since[view] = began = time.monotonic()
+            command = [
+                "nice",
+                "-n",
+                10 * ("scores" in column),
+                SPANVET,
+                "sql",
+                *QUERIES[column],
+                "--store",
+                self.store.path,
+            ]
+            self.asking_since[column] = began = time.monotonic()
             with Watched(*command, stderr=None, cwd=self.store.path.parent) as asking:
                 while asking.process.poll() is None:
                     if self.is_over.wait(0.02):
                         return
-            del self.asking_since[view]
-            self.measured[f"{view} query s"].append(time.monotonic() - began)
+            del self.asking_since[column]
+            self.measured[column].append(time.monotonic() - began)
             if asking.process.returncode:
-                self.note_fault(f"a query of {view}: status {asking.process.returncode}")
+                self.note_fault(f"the query for {column!r}: status {asking.process.returncode}")
 
     def watch_memory(self):
         receiver = psutil.Process(self.server.process.pid)
@@ -139,7 +156,7 @@ class Soak:
     def sample(self):
         """Memory and query times are the interval's medians. A query that is still running counts as far as it got."""
         measured, self.measured, now = self.measured, defaultdict(list), time.monotonic()
-        line = {f"{view} query s": now - since for view, since in dict(self.asking_since).items()}
+        line = {column: now - since for column, since in dict(self.asking_since).items()}
         line |= {name: statistics.median(values) for name, values in dict(measured).items() if values}
         line |= {"minute": (now - self.began) / 60, "sent": self.copies_begun * self.spans_per_copy}
         last = self.lines[-1] if self.lines else {"minute": 0, "sent": 0}
@@ -178,7 +195,12 @@ def trends(lines):
         if all(parts):
             late, early = map(statistics.median, parts)
             ratio = f"{late / early:.2f}×" if early else ""
-            yield f"Soak, last quarter: {name}", shown(late), f"second quarter: {shown(early)}", ratio
+            yield (
+                f"Soak, last quarter: {'query of ' * (name in QUERIES)}{name}",
+                shown(late),
+                f"second quarter: {shown(early)}",
+                ratio,
+            )
 
 
 def run(scratch, minutes=20, rate=None, settle_seconds=120):
@@ -191,7 +213,10 @@ def run(scratch, minutes=20, rate=None, settle_seconds=120):
         print_line(COLUMNS)
         soak, interval = Soak(store, server, truth["spans"]), max(10, minutes * 60 / INTERVALS)
         sender = soak.start(soak.send, port, copies, len(files), rate)
-        others = [soak.start(soak.watch_memory), *(soak.start(soak.ask, view, interval / 3) for view in QUERIES)]
+        others = [
+            soak.start(soak.watch_memory),
+            *(soak.start(soak.ask, column, interval / (1 if "all" in column else 2)) for column in QUERIES),
+        ]
         for number in range(1, round(minutes * 60 / interval) + 1):
             time.sleep(max(0, soak.began + number * interval - time.monotonic()))
             soak.sample()

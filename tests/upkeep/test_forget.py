@@ -52,13 +52,15 @@ def test_no_file_holds_a_forgotten_session(anywhere):
     store.write_state("modes", {"proposed": {"cats": {"label_ids": [label.label_id], "notes": [SECRET]}}})
     store.write_state("examples", {"v1": ["doomed-1", "other"]})
     store.write_state("refused", {f"request refused: {SECRET}": 1})
-    store.folder.write(f".alerts.json.{'0' * 32}", SECRET.encode())
+    drafts = {f".alerts.json.{'0' * 32}"} if isinstance(store.path, Path) else set()
+    for draft in drafts:
+        store.folder.write(draft, SECRET.encode())
     store.folder.write("journal/0-0.damaged", SECRET.encode())
     store.journal.append("spans", rows_of(turn("doomed-1", SECRET, at=1800)))
     items = {f"tables/{table.folder.name}" for table in store.tables() if table.kind == "items"}
     tables = {f"tables/{name}" for name in ("spans", "logs", "scores", "labels", "judged")}
     others = {"journal", "cache.sqlite", "reports", "demo-report.html", "alerts.json", "modes.json", "refused.json"}
-    assert len(items) == 2 and holding(SECRET) == {*items, *tables, *others, f".alerts.json.{'0' * 32}"}
+    assert len(items) == 2 and holding(SECRET) == {*items, *tables, *others, *drafts}
     assert holding("doomed-1") >= {"tables/queued", "alarms.json", "examples.json", "cases.json"}
 
     said = cli("forget", "doomed-1").stdout
@@ -126,7 +128,7 @@ def test_the_trials_that_replayed_it_go_too():
     with Path("cases.jsonl").open("a") as cases:
         print(json.dumps({"id": "other", "input": "Hello"}), file=cases)
     configure()
-    spanvet.run("cases.jsonl", lambda text: text)
+    spanvet.run("cases.jsonl", lambda text: text, safe=True)
     assert "tables/trials" in holding(SECRET)
     spanvet.forget("doomed")
     assert not holding(SECRET) and sql("SELECT case_id FROM trials") == [("other",)]
