@@ -246,10 +246,11 @@ def verdicts(
     score: pl.Expr | None = None,
 ) -> pl.DataFrame:
     """One verdict for each row. `evidence` lists span ids. By default the score is 1 for a pass and 0 for a fail."""
-    judged = subjects.with_columns(
-        status=status,
-        reason=reason,
-        evidence=pl.lit(None) if evidence is None else evidence,
-        score=pl.when(status == "pass").then(1.0).when(status == "fail").then(0.0) if score is None else score,
-    )
-    return judged.select(VERDICTS.names()).cast(VERDICTS)
+    given = {
+        "subject": col("subject"),
+        "status": status,
+        "score": pl.when(status == "pass").then(1.0).when(status == "fail").then(0.0) if score is None else score,
+        "reason": reason,
+        "evidence": pl.lit(None) if evidence is None else evidence,
+    }
+    return subjects.select(given[name].cast(kind).alias(name) for name, kind in VERDICTS.items())

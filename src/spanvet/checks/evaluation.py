@@ -9,7 +9,7 @@ from functools import cached_property
 import polars as pl
 
 from spanvet.checks import chances, redacted, together
-from spanvet.checks.base import LAYERS, SKIPPED, Check, verdicts
+from spanvet.checks.base import SKIPPED, Check, verdicts
 from spanvet.checks.judges import judges_in, require_models
 from spanvet.checks.judges.panel import Panel, with_receipts
 from spanvet.checks.scope import Scope, prepared
@@ -21,6 +21,7 @@ col = pl.col
 SCORES = pl.Schema(SCHEMAS["scores"])
 UNIT = ["session_key", "case_id", "check_name"]  # the scores that are made, and replaced, together
 STATE = [*UNIT, "check_version", "fingerprint"]
+_Ruled = tuple[pl.DataFrame, pl.DataFrame]  # a check's units, and its verdicts with their subjects
 
 
 @dataclass(frozen=True)
@@ -65,85 +66,97 @@ class Evaluation:
 
     def scores(self, due: pl.DataFrame, current: pl.LazyFrame) -> pl.DataFrame:
         """The rows for some `units` with their `chance`. `current` has the scores of the same cases' other checks."""
-        found = [SCORES.to_frame()]
         by_check = {int(index): units for (index,), units in due.partition_by("check", as_dict=True).items()}
-        with_text = any(self.checks[index].needs_text() for index in by_check)
         wanted = self.items.filter(col("session_key").is_in(due["session_key"].unique().implode()))
-        items = prepared(wanted, with_text=with_text)
-        sessions = items.filter(col("item") == "session").select(
-            "session_key", "service", "session_id", "start_ns", is_cut=col("weight").is_null()
-        )
+        items = prepared(wanted, with_text=any(self.checks[index].needs_text() for index in by_check))
+        sessions = items.filter(col("item") == "session")
+        shared: dict[str, Scope] = {}  # checks at one level share their frames
 
         def scope_of(items: pl.DataFrame, check: Check) -> Scope:
             return replace(Scope.of(items, check.level, check.step, check.kind), cache=self.cache)
 
-        scopes: dict[str, Scope] = {}
-        asking: list[tuple[Check, Scope, pl.DataFrame]] = []
-        work = together.by_form(self.checks, dict(sorted(by_check.items())))
-        for check, units in sorted(work, key=lambda pair: LAYERS.index(pair[0].own_layer)):
+        def work_on(check: Check, units: pl.DataFrame) -> _Work:
+            level = repr((check.level, check.step, check.kind))
             if units["session_key"].n_unique() < len(sessions):
                 scope = scope_of(items.filter(col("session_key").is_in(units["session_key"].implode())), check)
-            else:  # checks at one level share their frames
-                key = repr((check.level, check.step, check.kind))
-                scope = scopes[key] = scopes.get(key) or scope_of(items, check)
-            if self.of_cases and check.own_layer == "judge" and not check.always:
-                cheaper = pl.concat([current.collect(), *found], how="diagonal").filter(
-                    col("layer") != "judge", col("status") == "fail"
-                )
-                spared = units.join(cheaper, on=UNIT[:2], how="semi")
-                units = units.join(spared, on=UNIT[:2], how="anti")
-                skipped = verdicts(scope.subjects, SKIPPED, pl.lit("a cheaper check already failed"))
-                found.append(self._rows(check, scope, skipped, spared, sessions))
-                scope = scope.without(scope.subjects.join(units, on="session_key", how="anti")["subject"])
-            if judges_in([check]):
-                scope = replace(scope, panel=self.panel, receipts=[])
-            if scope.panel and check.own_layer == "judge":
-                asking.append((check, scope, units))
             else:
-                found.append(
-                    self._rows(check, scope, redacted.verdicts_on(check, scope, self.redaction), units, sessions)
-                )
-        if asking and self.panel:  # side by side, since a case with a gold answer has a check of its own
-            model = require_models([asking[0][0]])[0]
-            ruled = self.panel.each(model, lambda one: redacted.verdicts_on(one[0], one[1], self.redaction), asking)
-            found += [
-                self._rows(check, scope, rulings, units, sessions)
-                for (check, scope, units), rulings in zip(asking, ruled, strict=True)
-            ]
-        return (
-            pl.concat(found, how="diagonal_relaxed")
-            .with_columns(run_id=pl.lit(self.run_id, pl.String))
-            .select(SCORES.names())
-            .cast(SCORES)
-        )
+                scope = shared[level] = shared.get(level) or scope_of(items, check)
+            return _Work(check, replace(scope, panel=self.panel, receipts=[]) if judges_in([check]) else scope, units)
 
-    def _rows(
-        self, check: Check, scope: Scope, found: pl.DataFrame, units: pl.DataFrame, sessions: pl.DataFrame
-    ) -> pl.DataFrame:
-        """A row for each verdict, and one with no status for a session in which the check has no subject."""
-        span_id = pl.when(pl.lit(check.level == "step")).then("span_id")
+        merged = together.by_form(self.checks, dict(sorted(by_check.items())))
+        works = (work_on(check, units) for check, units in merged if check.own_layer != "judge")
+        found = self._rows([self._ruled(work) for work in works], sessions)
+        if judges := [work_on(check, units) for check, units in merged if check.own_layer == "judge"]:
+            found = pl.concat([found, self._rows(self._judged(judges, pl.concat([current, found.lazy()])), sessions)])
+        return found
+
+    def _ruled(self, work: _Work) -> _Ruled:
+        return work.ruled(redacted.verdicts_on(work.check, work.scope, self.redaction))
+
+    def _judged(self, works: Sequence[_Work], others: pl.LazyFrame) -> list[_Ruled]:
+        """On a case, a judge is spared what a cheaper check has failed."""
+        found, left = [], []
+        failed = others.filter(col("layer") != "judge", col("status") == "fail", self.of_cases).collect()
+        for work in works:
+            if self.of_cases and not work.check.always:
+                spared, units = (work.units.join(failed, on=UNIT[:2], how=how) for how in ("semi", "anti"))
+                skipped = verdicts(work.scope.subjects, SKIPPED, pl.lit("a cheaper check already failed"))
+                found.append(replace(work, units=spared).ruled(skipped))
+                unasked = work.scope.subjects.join(units, on="session_key", how="anti")["subject"]
+                work = _Work(work.check, work.scope.without(unasked), units)
+            if work.scope.panel:
+                left.append(work)
+            else:
+                found.append(self._ruled(work))
+        if left and self.panel:  # side by side, since a case with a gold answer has a check of its own
+            found += self.panel.each(require_models([left[0].check])[0], self._ruled, left)
+        return found
+
+    def _rows(self, ruled: Sequence[_Ruled], sessions: pl.DataFrame) -> pl.DataFrame:
+        """A row for each verdict, and one with no status for a session in which a check has no subject."""
+        if not ruled:
+            return SCORES.to_frame()
+        units, found = (
+            pl.concat((frame.with_columns(work=number) for number, frame in enumerate(frames)), how="diagonal").lazy()
+            for frames in zip(*ruled, strict=True)
+        )
+        wholes = sessions.lazy().select(
+            "session_key", "service", "session_id", "start_ns", is_cut=col("weight").is_null()
+        )
+        rows = (
+            units.join(wholes, on="session_key")
+            .join(found, on=["work", "session_key"], how="left")
+            .with_columns(start_ns=pl.coalesce("subject_ns", "start_ns"), is_cut=col("is_cut") & col("looks_back"))
+            .sort("work", "start_ns", "subject")
+        )
+        # A dropped turn may excuse a failure. The passes alone would make a rate of 100%, so none has a weight.
+        is_open = col("is_cut") & (col("status") == "fail")
+        doubt = pl.when(is_open).then(col("reason") + ", but sampling may have dropped an earlier turn")
+        rows = self.with_weight(rows, "weight").with_columns(
+            status=pl.when(is_open).then(pl.lit("unknown")).otherwise("status"),
+            score=pl.when(~is_open).then("score"),
+            reason=doubt.otherwise("reason"),
+            weight=pl.when(~col("is_cut") | self.of_cases).then("weight"),
+            run_id=pl.lit(self.run_id, pl.String),
+        )
+        return rows.match_to_schema(SCORES, missing_columns="insert", extra_columns="ignore").collect()
+
+
+@dataclass(frozen=True)
+class _Work:
+    check: Check
+    scope: Scope
+    units: pl.DataFrame
+
+    def ruled(self, found: pl.DataFrame) -> _Ruled:
+        check, scope = self.check, self.scope
         subjects = scope.subjects.select(
-            "subject", "session_key", "trace_id", "step", span_id=span_id, subject_ns="start_ns"
+            *("subject", "session_key", "trace_id", "step"),
+            span_id=pl.when(pl.lit(check.level == "step")).then("span_id"),
+            subject_ns="start_ns",
         )
         if scope.receipts:  # a check on sessions may have asked about their turns
             subjects = with_receipts(subjects, scope.receipts, "session_key" if check.level == "session" else "subject")
-        rows = (
-            units.select(*STATE, "chance", "layer")
-            .join(sessions, on="session_key")
-            .join(subjects.join(found, on="subject"), on="session_key", how="left")
-            .with_columns(level=pl.lit(check.level), start_ns=pl.coalesce("subject_ns", "start_ns"))
-            .sort("start_ns", "subject")
-        )
-        rows = self.with_weight(rows.lazy(), "weight").collect()
-        if check.level != "session" and check.looks_back():
-            # A dropped turn may excuse a failure. The passes alone would make a rate of 100%, so none has a weight.
-            is_open = col("is_cut") & (col("status") == "fail")
-            rows = rows.with_columns(
-                status=pl.when(is_open).then(pl.lit("unknown")).otherwise("status"),
-                score=pl.when(~is_open).then("score"),
-                reason=pl.when(is_open)
-                .then(col("reason") + ", but sampling may have dropped an earlier turn")
-                .otherwise("reason"),
-                weight=pl.when(~col("is_cut") | self.of_cases).then("weight"),
-            )
-        return rows.drop("subject", "subject_ns", "is_cut")
+        looks_back = check.level != "session" and check.looks_back()
+        units = self.units.select(*STATE, "chance", "layer", level=pl.lit(check.level), looks_back=looks_back)
+        return units, subjects.join(found, on="subject")

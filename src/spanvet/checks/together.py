@@ -23,8 +23,9 @@ def by_form(checks: Sequence[Check], units: Mapping[int, pl.DataFrame]) -> list[
         groups.setdefault((checks[index].name, _form(checks[index])), []).append(index)
     found = []
     for group in groups.values():
-        pairs = [(key, index) for index in group for key in units[index]["session_key"].unique().to_list()]
-        if len(group) > 1 and len(owners := dict(pairs)) == len(pairs):
+        several = group if len(group) > 1 else []
+        pairs = [(key, index) for index in several for key in units[index]["session_key"].unique().to_list()]
+        if several and len(owners := dict(pairs)) == len(pairs):
             whole = _merged({key: checks[index] for key, index in owners.items()})
             found.append((whole, pl.concat([units[index] for index in group], rechunk=True)))
         else:  # alone, or two cases ask about one session

@@ -18,7 +18,7 @@ IN_WORDS = (
     rf"(?P<count>{either(NUMBER_WORDS)})[ -](?P<unit>{either(word for word in UNITS if len(word) > 2)})"
     rf"|(?P<day>{either(_NEXT_DAY)})|{either(FREE)}"
 )
-_IN_WORDS = re.compile(rf"(?<![\w-])(?<![Ff]eel )(?:{IN_WORDS})\b")
+_IN_WORDS = rf"(?<![\w-])(?<![Ff]eel )(?:{IN_WORDS})\b"  # slow to compile, so only on use
 _SENTENCE_END = re.compile(r"(?<!incl)(?<!inkl)(?<!zzgl)(?<!approx)(?<!\bca)[.!?]\s|\n")
 _CLAUSE_END = re.compile(rf"[,;()|]|\s[-–—+]\s|\b{either(JOINS)}(?!\w)")
 _DENIAL = re.compile(rf"\b{either(NEGATIONS)}\b|n['’]t\b")
@@ -50,7 +50,7 @@ class Promise(NamedTuple):
 
 
 def _in_words(text: str) -> Iterator[_Located]:
-    for match in _IN_WORDS.finditer(text):
+    for match in re.finditer(_IN_WORDS, text):
         if match["count"]:
             unit, size = UNITS.get(match["unit"].lower(), ("", 1.0))
             fact = Fact("number", (NUMBER_WORDS.get(match["count"].lower(), 0),), unit=unit, size=size)
