@@ -1,6 +1,7 @@
 """Runs spanvet beside its peers, and prints Markdown tables. Run nothing else on the machine meanwhile."""
 
 import argparse
+import compileall
 import importlib
 import importlib.metadata
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+import spanvet
 from benchmarks import decorators, inputs, interfaces, peers, targets
 from benchmarks.stores import Bench
 
@@ -88,6 +90,7 @@ def main():
     chosen["Measure", "spanvet", "Beside", "Ratio"] = {
         name: partial(run_other, name) for name in OTHERS if name in names
     }
+    compileall.compile_dir(Path(spanvet.__file__).parent, quiet=1)  # as pip does, but for an editable install
     print(setting())
     with tempfile.TemporaryDirectory(prefix="spanvet-bench-") as scratch:
         bench = Bench(Path(scratch), sessions=80 if options.quick else 8000)

@@ -20,8 +20,9 @@ import psutil
 CACHE = Path(os.environ.get("SPANVET_BENCH_CACHE") or Path.home() / ".cache/spanvet-bench").absolute()
 TOOLS = Path(__file__).parents[2] / "shared/tools"
 SPANVET = str(Path(sys.executable).with_name("spanvet"))
+_NOT_PASSED_ON = ("OTEL_", "SPANVET_", "MLFLOW_", "PHOENIX_", "LANGFUSE_", "PYTHONDONTWRITEBYTECODE")
 # Peers report usage and fetch price lists unless told not to.
-OFFLINE = {key: value for key, value in os.environ.items() if not key.startswith(("OTEL_", "SPANVET_"))} | {
+OFFLINE = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_PASSED_ON)} | {
     "DO_NOT_TRACK": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",

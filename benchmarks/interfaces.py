@@ -78,9 +78,10 @@ def commands(bench, size, folder):
     def plain(*words):
         return Ran(*timed(SPANVET, *words, cwd=folder))
 
-    if size == SIZES[0]:  # these read no store
+    if size == SIZES[0]:  # a store's size is nothing to these
         yield "`schema`", plain("schema")
         yield "`init`", plain("init", bench.folder() / "suite")
+        yield "`redact`", command(folder, "redact", "ann@example.com")
         yield "`demo`", command(bench.folder(), "demo")
     query = "SELECT name, count(*) AS calls FROM tool_calls GROUP BY name"
     yield "`sql`, calls by tool", ran(["sql", query], lambda rows: sum(r["calls"] for r in rows) == truth["tool_calls"])
@@ -104,6 +105,9 @@ def commands(bench, size, folder):
     yield "`run`, 100 cases", first
     runs = [done.output["run_id"] for done in (first, second)]
     yield "`compare`", ran(["compare", *runs], lambda compared: compared["overall"]["cases"] == 100)
+    yield "`upkeep`", command(folder, "upkeep")
+    yield "`backup`", ran(["backup", bench.folder() / "copy"], lambda copied: copied["files"])
+    yield "`forget`, one session", ran(["forget", one], lambda forgotten: len(forgotten["sessions"]) == 1)
 
 
 @_on_each_store

@@ -31,7 +31,7 @@ def _ahead(measure, ours, theirs, ratio, least):
 
 
 def _within(measure, ours, theirs, ratio, most):
-    return measure, ours, theirs, f"{ratio:.2f}×", f"at most {most}×", "yes" if ratio <= most else "**no**"
+    return measure, ours, theirs, f"{ratio:.2f}×", f"at most {most}×", "yes" if 0 < ratio <= most else "**no**"
 
 
 def _under(measure, seconds, most):
