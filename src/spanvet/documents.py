@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
+import inspect
+import itertools
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import InitErrorDetails, PydanticCustomError
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
@@ -63,8 +77,18 @@ class Settings(BaseModel):
         hide_input_in_errors=True,
         populate_by_name=True,
         coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
     )
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler, /) -> dict[str, Any]:
+        """Describes each field by its docstring. Pydantic would parse their sources on import, in every command."""
+        schema = handler(core_schema)
+        properties = handler.resolve_ref_schema(schema).get("properties", {})
+        for name, field in cls.model_fields.items():
+            docstrings = next(known for base in cls.__mro__ if name in (known := _docstrings(base)))
+            if docstrings[name] and (key := field.alias or name) in properties:
+                properties[key]["description"] = docstrings[name]
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -83,6 +107,17 @@ class Settings(BaseModel):
             choices = [choice for option in options if get_origin(option) is Literal for choice in get_args(option)]
             known[spelled(key)] = spelled(value) if isinstance(value, str) and spelled(value) in choices else value
         return known
+
+
+@cache
+def _docstrings(settings: type) -> dict[str, str | None]:
+    """For each field that the class itself declares."""
+    found: dict[str, str | None] = dict.fromkeys(inspect.get_annotations(settings))
+    body: list[Any] = ast.parse(textwrap.dedent(inspect.getsource(settings))).body
+    for field, after in itertools.pairwise(body[0].body):
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+            found[ast.unparse(field.target)] = inspect.cleandoc(ast.literal_eval(after.value))
+    return found
 
 
 def folder_of(info: ValidationInfo) -> Path:
