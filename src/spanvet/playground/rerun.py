@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -44,29 +43,26 @@ class Outcome:
     spent: Bill
 
 
-class _Caller(Chat):
-    def complete(self, prompt: Sequence[Message]) -> Answer:
-        """Unlike `ask`, it takes a reply that only asks for tools, and never an answer from the cache."""
-        _ = self._client  # loading it is no part of the reply's time
-        began, bill = time.monotonic_ns(), self.meter.bill
-        costs: list[float | None] = []
-        before = replace(bill)
-        try:
-            answer = self._answer([message.as_sent() for message in prompt], None, costs)
-            message = _reply(answer)
-        except EndpointError as error:
-            raise SpanvetError(f"No reply from {self.model.model}: {error}.") from None
-        except ValueError as error:
-            raise SpanvetError(f"The reply of {self.model.model} {error}.") from None
-        is_counted = bill.estimated == before.estimated
-        return Answer(
-            message,
-            str(answer.get("model") or self.model.model),
-            bill.input_tokens - before.input_tokens if is_counted else None,
-            bill.output_tokens - before.output_tokens if is_counted else None,
-            costs[-1] if is_counted else None,
-            time.monotonic_ns() - began,
-        )
+def _answered(chat: Chat, prompt: Sequence[Message]) -> Answer:
+    """It takes a reply that only asks for tools, too."""
+    bill = chat.meter.bill
+    before = replace(bill)
+    try:
+        answer, cost_usd, took_ns = chat.complete([message.as_sent() for message in prompt])
+        message = _reply(answer)
+    except EndpointError as error:
+        raise SpanvetError(f"No reply from {chat.model.model}: {error}.") from None
+    except ValueError as error:
+        raise SpanvetError(f"The reply of {chat.model.model} {error}.") from None
+    is_counted = bill.estimated == before.estimated
+    return Answer(
+        message,
+        str(answer.get("model") or chat.model.model),
+        bill.input_tokens - before.input_tokens if is_counted else None,
+        bill.output_tokens - before.output_tokens if is_counted else None,
+        cost_usd if is_counted else None,
+        took_ns,
+    )
 
 
 def _reply(answer: Any) -> Message:
@@ -126,8 +122,8 @@ class Rerun:
         capped = [model for model in (self.model, *require_models(self.checks)) if isinstance(model, JudgeModel)]
         with closing(Panel(self.store, least_cap(capped))) as panel:
             before = self._scored(self.call.answer, panel, is_new=False)
-            with _Caller(self.model.model_copy(update=settings), panel.meter) as caller:
-                answer = caller.complete(self.prompt)
+            with Chat(self.model.model_copy(update=settings), panel.meter) as caller:
+                answer = _answered(caller, self.prompt)
             return Outcome(before, self._scored(answer, panel), panel.meter.bill)
 
     def _scored(self, answer: Answer, panel: Panel, *, is_new: bool = True) -> Scored:
