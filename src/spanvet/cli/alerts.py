@@ -7,13 +7,21 @@ from typing import Any
 
 import click
 
-from spanvet.cli.common import config_option, format_option, print_json, printable, progress_bar, store_option
+from spanvet.cli.common import (
+    config_option,
+    format_option,
+    print_json,
+    printable,
+    progress_bar,
+    score_option,
+    store_option,
+)
 
 
 @click.command("alerts")
 @click.option("--report", is_flag=True, help="Also send the verdict of the drift report.")
 @click.option("--test", is_flag=True, help="Only send each destination a test alert.")
-@click.option("--score/--no-score", default=True, help="Whether to score what is unscored first.  [default: score]")
+@score_option
 @store_option
 @config_option
 @format_option()

@@ -7,9 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from spanvet.cli.common import config_option, format_option, print_json, print_table, printable, store_option
+from spanvet.cli.common import (
+    config_option,
+    format_option,
+    print_json,
+    print_table,
+    printable,
+    score_option,
+    store_option,
+    traffic_options,
+)
 from spanvet.cli.judging import judge_options, judges_told
-from spanvet.cli.label_queue import labels_of, traffic_options
+from spanvet.cli.label_queue import labels_of
 from spanvet.errors import SpanvetError
 from spanvet.wording import counted, percent, points, some
 
@@ -26,19 +35,27 @@ _SAMPLES = {"random": "random sample", "other": "other labels"}
     "--version", "versions", multiple=True, metavar="ID", help="Only this rubric version. Twice compares two."
 )
 @click.option("--by", metavar="COLUMN", help="Figures for each value of a column of imported labels, or of `service`.")
-@click.option("--width", default="10%", show_default=True, help="The wanted width of the corrected rate's interval.")
-@click.option("--show", type=click.IntRange(0), default=10, show_default=True, help="How many disagreements to list.")
-@click.option("--no-judge", is_flag=True, help="Do not run the check on the labelled items that it has not seen.")
+@click.option(
+    "--width",
+    default="10%",
+    show_default=True,
+    metavar="SHARE",
+    help="The wanted width of the corrected rate's interval.",
+)
+@click.option(
+    "--show", type=click.IntRange(0), default=10, show_default=True, metavar="N", help="How many disagreements to list."
+)
+@score_option
 @traffic_options
 @judge_options
 @store_option
 @config_option
 @format_option()
-def command(check: str | None, show: int, no_judge: bool, output_format: str, **options: Any) -> None:
-    """Measure a judge against people's labels, and correct its pass rate.
+def command(check: str | None, show: int, score: bool, output_format: str, **options: Any) -> None:
+    """Measure a judge against labels, and correct its rate.
 
-    CHECK may be left out if only one has labels. --service, --since and --until pick the traffic whose rate is
-    corrected.
+    CHECK may be left out if only one has labels. It is run only on the labelled items that it has not seen.
+    --service, --since and --until pick the traffic whose rate is corrected.
 
     \b
     Example:
@@ -50,7 +67,7 @@ def command(check: str | None, show: int, no_judge: bool, output_format: str, **
         several = f"Several checks have labels. Name one: {', '.join(names)}."
         raise SpanvetError(several if names else "Nobody has given a verdict yet. Start with `spanvet label next`.")
     with judges_told(options, output_format):
-        found = labels.calibrate(names[0], judge=not no_judge, **options)
+        found = labels.calibrate(names[0], judge=score, **options)
     if output_format == "json":
         print_json(found)
     else:

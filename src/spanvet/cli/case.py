@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from spanvet.cli.common import config_option, format_option, print_json, printable, store_option
+from spanvet.cli.common import config_option, format_option, print_json, printable, store_option, whose_option
 
 
 @click.command("case")
@@ -15,8 +15,8 @@ from spanvet.cli.common import config_option, format_option, print_json, printab
     "--to", metavar="FILE", help="Add the case to this dataset, in YAML or JSON Lines, in place of printing it."
 )
 @click.option("--id", "case_id", metavar="ID", help="The case's id.  [default: the session's]")
-@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Repeatable.")
-@click.option("--service", metavar="NAME", help="If several services have a session with that id.")
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="A tag for the case. Repeatable.")
+@whose_option
 @store_option
 @config_option
 @format_option()

@@ -14,13 +14,42 @@ import click
 from spanvet.cells import plain as plain
 from spanvet.wording import counted as counted
 
-store_option = click.option("--store", metavar="DIR", help="The store's folder.  [default: SPANVET_STORE, or .spanvet]")
+_Decorator = Callable[[Any], Any]
+
+
+def several(*options: _Decorator) -> _Decorator:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+store_option = click.option(
+    "--store", metavar="DIR", help="The store's folder, or its s3:// address.  [default: SPANVET_STORE, or .spanvet]"
+)
 config_option = click.option("--config", metavar="FILE", help="The settings.  [default: spanvet.yaml]")
+service_option = click.option("--service", metavar="NAME", help="Only the sessions of this service.")
+whose_option = click.option("--service", metavar="NAME", help="Whose session it is, if several services use the id.")
+traffic_options = several(
+    service_option,
+    click.option(
+        "--since", metavar="TIME", help="Only sessions that started then or later: 2027-01-31, or 24h for a day ago."
+    ),
+    click.option("--until", metavar="TIME", help="Only sessions that started before then."),
+)
+score_option = click.option(
+    "--score/--no-score", default=True, show_default=True, help="Whether to score what is unscored first."
+)
+sheet_option = click.option("--sheet", metavar="NAME", help="Which sheet of a workbook.")
 
 
-def format_option(*others: str) -> Callable[[Any], Any]:
+def format_option(*others: str) -> _Decorator:
     choices = click.Choice(["text", "json", *others], case_sensitive=False)
-    return click.option("--format", "output_format", type=choices, default="text", show_default=True)
+    return click.option(
+        "--format", "output_format", type=choices, default="text", show_default=True, help="What to print."
+    )
 
 
 def printable(text: str) -> str:

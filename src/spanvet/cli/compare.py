@@ -24,7 +24,7 @@ def command(
     """Compare two runs, case by case.
 
     Each is a run's id or the start of one, `latest`, `previous`, or a file that `spanvet run --json` wrote. By
-    default the latest run is compared with the one before it.
+    default the latest run is compared with the one before it. The exit status is 1 if --max-drop is exceeded.
 
     \b
     Example:

@@ -24,14 +24,17 @@ FROM scores WHERE status = 'fail' AND service = '{}' GROUP BY 1 ORDER BY 2 DESC"
 @click.option(
     "--base-url", metavar="URL", help="A real OpenAI-compatible endpoint. Its key is read from OPENAI_API_KEY."
 )
-@click.option("--model", default="gpt-4o-mini", show_default=True, help="The model to ask for.")
+@click.option("--model", default="gpt-4o-mini", show_default=True, metavar="NAME", help="The model to ask for.")
 @click.option(
-    "--sessions", type=click.IntRange(1, 10_000), help="How many customers.  [default: 420, or 10 with --base-url]"
+    "--sessions",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help="How many customers.  [default: 420, or 10 with --base-url]",
 )
 @store_option
 @format_option()
 def command(base_url: str | None, model: str, sessions: int | None, store: str | None, output_format: str) -> None:
-    """Trace an example agent, score it, and find the release that broke it.
+    """Trace an example agent, and find its bad release.
 
     It needs no key and no network: by default the agent's model is a script, and its weeks of traffic are made up.
     In a terminal it ends by serving the web pages.

@@ -12,7 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from spanvet.cli.common import config_option, counted, format_option, print_table, printable, progress_bar, store_option
+from spanvet.cli.common import (
+    config_option,
+    counted,
+    format_option,
+    print_table,
+    printable,
+    progress_bar,
+    score_option,
+    service_option,
+    store_option,
+)
 from spanvet.errors import SpanvetError
 
 if TYPE_CHECKING:
@@ -24,18 +34,18 @@ _COLOURS = {"worse": "red", "changed": "yellow", "better": "green", "steady": "g
 @click.command("drift")
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--accept", is_flag=True, help="Make the levels of the alarms ID, or of all that stand, the new normal.")
-@click.option("--service", metavar="NAME", help="Only the sessions of this service.")
+@service_option
 @click.option(
     "--until", metavar="TIME", help="The report as it would have been then. It leaves the view `alarms` alone."
 )
-@click.option("--score/--no-score", default=True, help="Whether to score what is unscored first.  [default: score]")
+@score_option
 @click.option(
     "-o",
     "--output",
     "outputs",
     multiple=True,
     metavar="FILE",
-    help="Also write the report to a .html, .md or .json file.",
+    help="Also write the report to a .html, .md or .json file. Repeatable.",
 )
 @store_option
 @config_option

@@ -10,7 +10,7 @@ from spanvet.cli.common import config_option, counted, format_option, print_json
 
 
 @click.command("export-scores")
-@click.option("--url", help="An OTLP/HTTP receiver, in place of the config's `export`.")
+@click.option("--url", metavar="URL", help="An OTLP/HTTP receiver, in place of the config's `export`.")
 @click.option("--all", "again", is_flag=True, help="Send every current score, even those that were sent before.")
 @store_option
 @config_option

@@ -21,9 +21,9 @@ _FROM_A_VARIABLE = "${{ vars.SPANVET_SOURCE }}"
 @click.argument("folder", default=".", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--source", metavar="URL", help="Where the workflow's pip finds spanvet: a git+https address or a wheel.")
 def command(folder: Path, source: str | None) -> None:
-    """Start a test suite: a config, an example agent, some cases and a workflow for GitHub Actions.
+    """Start a test suite that runs as it is, with no key.
 
-    It runs as it is, with no key. A file that exists is left alone.
+    It has a config, an example agent, some cases and a workflow for GitHub Actions. A file that exists is left alone.
 
     \b
     Example:

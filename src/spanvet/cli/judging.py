@@ -29,7 +29,7 @@ def judge_options(command: Callable[..., Any]) -> Any:
     cap = click.option(
         "--max-judge-cost",
         type=_amount,
-        metavar="DOLLARS",
+        metavar="USD",
         help="The most that judges may spend.  [default: the config's]",
     )
     return estimate(cap(command))

@@ -7,9 +7,13 @@ from typing import Any
 import click
 
 from spanvet.cli import label_modes, label_queue
-from spanvet.cli.common import format_option, print_json, print_table, printable
-from spanvet.cli.label_queue import labels_of, who_and_where
+from spanvet.cli.common import format_option, print_json, print_table, printable, sheet_option, whose_option
+from spanvet.cli.label_queue import check_option, labels_of, who_and_where
 from spanvet.wording import counted
+
+_only_check_option = click.option(
+    "--check", metavar="NAME", help="Only those for this check; `feedback` for users' thumbs."
+)
 
 
 @click.group("label")
@@ -18,7 +22,7 @@ def command() -> None:
 
     \b
     Examples:
-      spanvet label next --check helpful       label a random sample, one key for each
+      spanvet label next --check helpful
       spanvet label add chat-17 fail --note "Refunded the wrong order"
       spanvet label import labels.xlsx
     """
@@ -27,17 +31,22 @@ def command() -> None:
 @command.command("add")
 @click.argument("session_or_trace_id")
 @click.argument("verdict", required=False)
-@click.option("--check", default="overall", show_default=True, metavar="NAME", help="What the verdict is on.")
-@click.option("--note", metavar="TEXT")
+@check_option
+@click.option("--note", metavar="TEXT", help="What you noticed.")
 @click.option("--mode", "modes", multiple=True, metavar="NAME", help="A failure mode. Repeatable.")
 @click.option("--turn", type=click.IntRange(1), metavar="N", help="Label one turn of the session.")
 @click.option("--step", type=click.IntRange(1), metavar="N", help="Label one step of the turn.")
 @click.option("--span", "span_id", metavar="ID", help="Label the step that has this span.")
-@click.option("--service", metavar="NAME", help="Whose session it is, if several services use the id.")
+@whose_option
 @who_and_where
 @format_option()
 def add(output_format: str, modes: tuple[str, ...], **options: Any) -> None:
-    """Label one session, turn or step as pass, fail or skip."""
+    """Label one session, turn or step as pass, fail or skip.
+
+    \b
+    Example:
+      spanvet label add chat-17 fail --note "Refunded the wrong order" --mode wrong-order
+    """
     label = labels_of(options).add(modes=modes or None, **options)
     if output_format == "json":
         print_json(label)
@@ -49,20 +58,36 @@ def add(output_format: str, modes: tuple[str, ...], **options: Any) -> None:
 @command.command("undo")
 @click.argument("label_id")
 @who_and_where
-def undo(label_id: str, **options: Any) -> None:
-    """Withdraw a label. It stays in the history."""
+@format_option()
+def undo(label_id: str, output_format: str, **options: Any) -> None:
+    """Withdraw a label.
+
+    It stays in the history. `spanvet label list` shows the ids.
+
+    \b
+    Example:
+      spanvet label undo 3fa2c1d09b7e4c58
+    """
     label = labels_of(options).undo(label_id)
-    click.echo(printable(f"Withdrew {label.labeller}'s label on {label.session_id or label.subject}."))
+    if output_format == "json":
+        print_json(label)
+    else:
+        click.echo(printable(f"Withdrew {label.labeller}'s label on {label.session_id or label.subject}."))
 
 
 @command.command("list")
 @click.argument("session_or_trace_id", required=False)
-@click.option("--check", metavar="NAME", help="Only those for this check; `feedback` for users' thumbs.")
-@click.option("--service", metavar="NAME", help="Whose session it is, if several services use the id.")
+@_only_check_option
+@whose_option
 @who_and_where
 @format_option()
 def listing(output_format: str, **options: Any) -> None:
-    """List the labels that stand: all, or one session's."""
+    """List the labels that stand: all, or one session's.
+
+    \b
+    Example:
+      spanvet label list chat-17
+    """
     labels = labels_of(options).current(**options)
     if output_format == "json":
         print_json(labels)
@@ -89,11 +114,18 @@ def listing(output_format: str, **options: Any) -> None:
 @click.option(
     "--id", "ids", multiple=True, metavar="COLUMN", help="For items without spans: what names one. Repeatable."
 )
-@click.option("--sheet", metavar="NAME", help="The workbook's sheet.")
+@sheet_option
 @who_and_where
 @format_option()
 def import_sheet(file: str, output_format: str, **options: Any) -> None:
-    """Read labels, and an outside judge's verdicts, from a CSV, Excel or Parquet file."""
+    """Read labels from a CSV, Excel or Parquet file.
+
+    It may hold an outside judge's verdicts too.
+
+    \b
+    Example:
+      spanvet label import review.xlsx --check helpful
+    """
     found = labels_of(options).import_sheet(file, **options)
     if output_format == "json":
         print_json(found)
@@ -109,12 +141,22 @@ def import_sheet(file: str, output_format: str, **options: Any) -> None:
 
 @command.command("export")
 @click.argument("file")
-@click.option("--check", metavar="NAME", help="Only those for this check; `feedback` for users' thumbs.")
+@_only_check_option
 @click.option("--queue", metavar="NAME", help="In place of labels: this queue's open items, to fill in and import.")
 @who_and_where
-def export(file: str, **options: Any) -> None:
-    """Write the labels that stand to a new .csv, .tsv or .xlsx file."""
-    click.echo(printable(f"Wrote {counted(labels_of(options).export(file, **options), 'row')} to {file}."))
+@format_option()
+def export(file: str, output_format: str, **options: Any) -> None:
+    """Write the labels to a new .csv, .tsv or .xlsx file.
+
+    \b
+    Example:
+      spanvet label export labels.csv
+    """
+    rows = labels_of(options).export(file, **options)
+    if output_format == "json":
+        print_json({"file": file, "rows": rows})
+    else:
+        click.echo(printable(f"Wrote {counted(rows, 'row')} to {file}."))
 
 
 for _other in (*label_queue.COMMANDS, *label_modes.COMMANDS):

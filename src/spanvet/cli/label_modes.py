@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from spanvet.labels.modes import Analysis
 
 _BARS, _CURVE_WIDTH = " ▁▂▃▄▅▆▇█", 60
+_to_option = click.option(
+    "--to", required=True, metavar="FILE", help="A new .yaml, .jsonl, .csv or .xlsx file for the drafts."
+)
 
 
 @click.command("modes")
@@ -21,11 +24,20 @@ _BARS, _CURVE_WIDTH = " ▁▂▃▄▅▆▇█", 60
 @click.option("--propose", is_flag=True, help="Send the notes that have no mode to the config's judge, to sort them.")
 @click.option("--accept", multiple=True, metavar="MODE", help="Tag the items of a proposal. Repeatable.")
 @click.option("--reject", multiple=True, metavar="MODE", help="Drop a proposal. Repeatable.")
-@click.option("--merge", nargs=2, multiple=True, metavar="OLD NEW", help="Count one mode as another, or rename it.")
+@click.option(
+    "--merge", nargs=2, multiple=True, metavar="OLD NEW", help="Count one mode as another, or rename it. Repeatable."
+)
 @who_and_where
 @format_option()
 def modes(check: str | None, output_format: str, **options: Any) -> None:
-    """Count failure modes, and show whether reading on still finds new ones."""
+    """Count failure modes.
+
+    It also shows whether reading on still finds new ones.
+
+    \b
+    Example:
+      spanvet label modes --merge wrong-item wrong-order
+    """
     labels = labels_of(options)
     if options["accept"]:
         labels.accept_modes(*options["accept"])
@@ -63,14 +75,23 @@ def _print_analysis(found: Analysis) -> None:
 
 @click.command("draft-gold")
 @click.argument("dataset")
-@click.option("--to", required=True, metavar="FILE", help="A new .yaml, .jsonl, .csv or .xlsx file for the drafts.")
+@_to_option
 @click.option(
     "--source", "sources", multiple=True, metavar="FILE", help="A text with facts to answer from. Repeatable."
 )
 @who_and_where
-def draft_gold(**options: Any) -> None:
-    """Have the config's judge draft the gold answers that a dataset lacks."""
+@format_option()
+def draft_gold(output_format: str, **options: Any) -> None:
+    """Have the config's judge draft missing gold answers.
+
+    \b
+    Example:
+      spanvet label draft-gold cases.csv --to gold.csv --source policy.md
+    """
     drafted, left = labels_of(options).draft_gold(**options)
+    if output_format == "json":
+        print_json({"file": options["to"], "drafted": drafted, "not_drafted": left})
+        return
     for case_id, why in left.items():
         click.echo(printable(f"{case_id}: no draft, as {why}."))
     _say_drafted(len(drafted), "gold answer", options["to"])
@@ -78,12 +99,22 @@ def draft_gold(**options: Any) -> None:
 
 @click.command("draft-cases")
 @click.argument("mode")
-@click.option("--to", required=True, metavar="FILE", help="A new .yaml, .jsonl, .csv or .xlsx file for the drafts.")
-@click.option("--count", type=int, default=10, show_default=True)
+@_to_option
+@click.option("--count", type=int, default=10, show_default=True, metavar="N", help="How many cases to draft.")
 @who_and_where
-def draft_cases(**options: Any) -> None:
-    """Have the config's judge draft new cases that invite a failure mode."""
-    _say_drafted(len(labels_of(options).draft_cases(**options)), "case", options["to"])
+@format_option()
+def draft_cases(output_format: str, **options: Any) -> None:
+    """Have the config's judge draft cases for a failure mode.
+
+    \b
+    Example:
+      spanvet label draft-cases wrong-order --to new.yaml
+    """
+    drafted = labels_of(options).draft_cases(**options)
+    if output_format == "json":
+        print_json({"file": options["to"], "drafted": drafted})
+    else:
+        _say_drafted(len(drafted), "case", options["to"])
 
 
 def _say_drafted(count: int, noun: str, path: str) -> None:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from spanvet.cli.common import config_option, format_option, print_json, print_table, printable, store_option
+from spanvet.cli.common import (
+    config_option,
+    format_option,
+    print_json,
+    print_table,
+    printable,
+    several,
+    store_option,
+    traffic_options,
+)
 from spanvet.errors import SpanvetError
 from spanvet.wording import counted, some
 
@@ -19,12 +27,14 @@ if TYPE_CHECKING:
 _KEYS = "[p]ass  [f]ail  [s]kip   first a [n]ote or [m]odes   [u]ndo  [q]uit"
 _VERDICTS = {"p": "pass", "f": "fail", "s": "skip"}
 
-
-def who_and_where(command: Callable[..., Any]) -> Any:
-    who = click.option(
-        "--as", "labeller", metavar="NAME", help="Who you are.  [default: SPANVET_LABELLER, or your login]"
-    )
-    return who(store_option(config_option(command)))
+who_and_where = several(
+    click.option("--as", "labeller", metavar="NAME", help="Who you are.  [default: SPANVET_LABELLER, or your login]"),
+    store_option,
+    config_option,
+)
+check_option = click.option(
+    "--check", default="overall", show_default=True, metavar="NAME", help="What the verdicts are on."
+)
 
 
 def labels_of(options: dict[str, Any]) -> Labels:
@@ -34,26 +44,42 @@ def labels_of(options: dict[str, Any]) -> Labels:
     return Labels(options.pop("store"), config=options.pop("config"), labeller=options.pop("labeller", None))
 
 
-def traffic_options(command: Callable[..., Any]) -> Any:
-    service = click.option("--service", metavar="NAME", help="Only the sessions of this service.")
-    since = click.option("--since", metavar="TIME", help="Only sessions that started then or later: 2027-01-31, or 7d.")
-    return service(
-        since(click.option("--until", metavar="TIME", help="Only sessions that started before then.")(command))
-    )
-
-
 @click.command("queue")
 @click.argument("name", required=False)
-@click.option("--check", default="overall", show_default=True, metavar="NAME", help="What the verdicts are on.")
-@click.option("--kind", type=click.Choice(["random", "failures", "disagreements"]), default="random", show_default=True)
-@click.option("--size", type=int, default=100, show_default=True)
-@click.option("--level", type=click.Choice(["session", "trace", "step"]), help="By default the check's, or session.")
-@click.option("--labellers", type=int, default=1, show_default=True, help="How many people are asked about each item.")
+@check_option
+@click.option(
+    "--kind",
+    type=click.Choice(["random", "failures", "disagreements"]),
+    default="random",
+    show_default=True,
+    help="Which items it holds.",
+)
+@click.option("--size", type=int, default=100, show_default=True, metavar="N", help="The most items.")
+@click.option(
+    "--level",
+    type=click.Choice(["session", "trace", "step"]),
+    help="What gets a verdict.  [default: the check's, or session]",
+)
+@click.option(
+    "--labellers",
+    type=int,
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="How many people are asked about each item.",
+)
 @traffic_options
 @who_and_where
 @format_option()
 def new_queue(output_format: str, **options: Any) -> None:
-    """Choose what to label. Only a random queue feeds estimates."""
+    """Draw a queue of items to label.
+
+    Only a random queue feeds estimates.
+
+    \b
+    Example:
+      spanvet label queue --check helpful --since 7d --size 150
+    """
     queue = labels_of(options).new_queue(**options)
     if output_format == "json":
         print_json(_described(queue))
@@ -75,7 +101,12 @@ def _announce(queue: Queue) -> None:
 @who_and_where
 @format_option()
 def queues(output_format: str, **options: Any) -> None:
-    """List the queues, and how far each has got."""
+    """List the queues, and how far each has got.
+
+    \b
+    Example:
+      spanvet label queues
+    """
     rows = [_described(queue) for queue in labels_of(options).queues()]
     if output_format == "json":
         print_json(rows)
@@ -93,7 +124,14 @@ def queues(output_format: str, **options: Any) -> None:
 @click.option("--skipped", is_flag=True, help="Go through the items that were skipped, or on which people are tied.")
 @who_and_where
 def work(name: str | None, check: str | None, skipped: bool, **options: Any) -> None:
-    """Label a queue in the terminal, one key for each verdict. By default it is the latest that is open."""
+    """Label a queue in the terminal, one key for each verdict.
+
+    By default it is the latest that is open.
+
+    \b
+    Example:
+      spanvet label next --check helpful
+    """
     labels = labels_of(options)
     fitting = [labels.queue(name)] if name else [one for one in labels.queues() if check in (None, one.plan.check)]
     queue = next((one for one in fitting[::-1] if (one.skipped() if skipped else one.progress().left)), None)

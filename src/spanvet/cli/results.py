@@ -4,44 +4,35 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from spanvet.cli.common import plain, print_table, printable
+from spanvet.cli.common import plain, print_table, printable, several
 from spanvet.errors import SpanvetError
 
 if TYPE_CHECKING:
     from spanvet.runs.results import Comparison, GateResult, Report
 
 _MOST_CASES = 20
-_Decorator = Callable[[Any], Any]
-
-
-def _several(*options: _Decorator) -> _Decorator:
-    def decorate(command: Any) -> Any:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
 
 max_drop_option = click.option("--max-drop", metavar="SHARE", help="Gate: the most that may be lost, such as 5%.")
-gate_options = _several(
+gate_options = several(
     click.option("--min-pass-rate", metavar="SHARE", help="Gate: the least share that is fully right, such as 90%."),
     click.option("--max-cost-usd", metavar="USD", help="Gate: the most that the whole run may cost."),
-    click.option("--must-pass", multiple=True, metavar="ID_OR_TAG", help="Gate: cases that must never fail."),
+    click.option(
+        "--must-pass", multiple=True, metavar="ID_OR_TAG", help="Gate: cases that must never fail. Repeatable."
+    ),
     max_drop_option,
     click.option("--no-gate", is_flag=True, help="Ignore the config's gate."),
     click.option("--baseline", metavar="RUN", help="Compare with this run, this JSON file of results, or `none`."),
 )
 _FILE = click.Path(dir_okay=False, path_type=Path)
 markdown_option = click.option("--markdown", type=_FILE, help="Write a summary for a pull request.")
-file_options = _several(
+file_options = several(
     click.option("--junit", type=_FILE, help="Write the results as JUnit XML."),
     markdown_option,
     click.option("--rows", type=_FILE, help="Write a row for each trial, as .csv or .xlsx."),

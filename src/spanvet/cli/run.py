@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from spanvet.cli.common import config_option, format_option, print_json, progress_bar, store_option
+from spanvet.cli.common import config_option, format_option, print_json, progress_bar, sheet_option, store_option
 from spanvet.cli.judging import judge_options, judges_told
 from spanvet.cli.results import Files, file_options, gate_options, print_report, taken_gate
 
@@ -21,11 +21,18 @@ from spanvet.cli.results import Files, file_options, gate_options, print_report,
     "--agent", metavar="TARGET", help="A function such as app:answer, a URL or a command.  [default: the config's]"
 )
 @click.option("--safe", is_flag=True, default=None, help="Run the agent although its tools cannot all be sealed.")
-@click.option("--trials", type=click.IntRange(1), default=1, show_default=True, help="How often each case is run.")
+@click.option(
+    "--trials", type=click.IntRange(1), default=1, show_default=True, metavar="N", help="How often each case is run."
+)
 @click.option("--only", multiple=True, metavar="ID_OR_TAG", help="Only these cases. Repeatable; * stands for any text.")
-@click.option("--sheet", metavar="NAME", help="Which sheet of a workbook.")
-@click.option("--concurrency", type=click.IntRange(1), help="How many trials run at once.  [default: 4]")
-@click.option("--timeout", metavar="TIME", help="How long one turn may take.  [default: 2m]")
+@sheet_option
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1),
+    metavar="N",
+    help="How many trials run at once.  [default: the config's, or 4]",
+)
+@click.option("--timeout", metavar="DURATION", help="How long one turn may take.  [default: the config's, or 2m]")
 @click.option("--resume", is_flag=True, help="Go on with the dataset's last unfinished run.")
 @judge_options
 @gate_options
@@ -34,9 +41,9 @@ from spanvet.cli.results import Files, file_options, gate_options, print_report,
 @config_option
 @format_option()
 def command(output_format: str, **options: Any) -> None:
-    """Send each case of a dataset to the agent, and score its spans.
+    """Send test cases to the agent, and score its spans.
 
-    Tools that are not declared read-only do not execute.
+    Tools that are not declared read-only do not execute. The exit status is 1 if the gate fails.
 
     \b
     Example:

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from spanvet.cli.common import config_option, counted, format_option, plain, print_json, printable, store_option
+from spanvet.cli.common import (
+    config_option,
+    counted,
+    format_option,
+    plain,
+    print_json,
+    printable,
+    store_option,
+    whose_option,
+)
 
 if TYPE_CHECKING:
     from spanvet.sessions.objects import Session, Step, Trace
@@ -18,7 +27,7 @@ _COLOURS = {"user": "cyan", "assistant": "green", "tool": "yellow", "failed": "r
 
 @click.command("show")
 @click.argument("wanted", metavar="SESSION_OR_TRACE_ID")
-@click.option("--service", help="Whose session it is, if several services use the id.")
+@whose_option
 @click.option("--full", is_flag=True, help="Do not shorten instructions and tool results.")
 @store_option
 @config_option
@@ -26,7 +35,7 @@ _COLOURS = {"user": "cyan", "assistant": "green", "tool": "yellow", "failed": "r
 def command(
     wanted: str, service: str | None, full: bool, store: str | None, config: str | None, output_format: str
 ) -> None:
-    """Print a session as a transcript, with its tool calls and its scores.
+    """Print a session as a transcript, with its scores.
 
     \b
     Example:

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from spanvet.cli.common import config_option, counted, format_option, print_json, printable, progress_bar, store_option
+from spanvet.cli.common import (
+    config_option,
+    counted,
+    format_option,
+    print_json,
+    printable,
+    progress_bar,
+    store_option,
+    traffic_options,
+)
 from spanvet.wording import percent
 
 if TYPE_CHECKING:
@@ -19,12 +28,10 @@ _SHOWN_BREAKS = 3
 
 
 @click.command("suggest")
-@click.option("--service", metavar="NAME", help="Only this service's sessions.")
-@click.option("--since", metavar="TIME", help="Only sessions that started then or later: 2027-01-31, or 7d.")
-@click.option("--until", metavar="TIME", help="Only sessions that started before then.")
 @click.option(
     "--min-support", default="80%", show_default=True, metavar="SHARE", help="Propose only what holds this often."
 )
+@traffic_options
 @store_option
 @config_option
 @format_option()
