@@ -1,4 +1,4 @@
-"""The traces that were forgotten, which a sender or an import may bring again. Only their 64-bit keys are kept."""
+"""What was forgotten, and a sender, an import or a job under way may bring again. Only 64-bit keys are kept."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spanvet.store.folder import Store
 from spanvet.store.key_index import Keys
 from spanvet.store.table import Table
 
@@ -28,3 +29,9 @@ def without_banned(table: Table, rows: pa.Table) -> pa.Table:
     """Hold the table's lock until the rows are committed."""
     keys = _keys(table)
     return rows.filter(pc.invert(pc.is_in(rows["trace_key"], pa.array(keys)))) if len(keys) else rows
+
+
+def sessions_forgotten(store: Store, since_ns: int) -> list[int]:
+    """The keys of the sessions that were forgotten since then, or are being forgotten, with some earlier ones."""
+    under_way, done = store.read_state("forgetting").get("session_keys", []), store.read_state("forgotten")
+    return [*under_way, *map(int, done["sessions"] if done.get("at", 0) * 1e9 > since_ns else [])]

@@ -10,7 +10,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -24,7 +24,7 @@ from spanvet.upkeep import finding, related
 from spanvet.upkeep.finding import Doomed
 
 col = pl.col
-LATE_SECONDS = 86_400
+_LATE_SECONDS = 86_400
 _JOB_LOCK = re.compile(r"(scoring-.+|drift)\.lock")
 _REMOVED = "(removed with a forgotten session)"
 State = dict[str, Any]
@@ -111,15 +111,16 @@ def _from_states(store: Store, doomed: Doomed) -> None:
     cases = finding.cases_of(store, doomed)
 
     def names_one(value: object) -> bool:
-        return _has_any(json.dumps(value), (json.dumps(one)[1:-1] for one in ids))
+        text = json.dumps(value)
+        return any(json.dumps(one)[1:-1] in text for one in ids)
 
     def alarm(row: State) -> State:
         return row | {"causes": [], "summary": _REMOVED} if names_one([row.get("causes"), row["summary"]]) else row
 
     def alert(entry: State) -> State:
         said = entry["alert"]
-        bare = {"title": _REMOVED if names_one(said["title"]) else said["title"], "text": _REMOVED, "alarms": []}
-        return entry | {"alert": said | bare} if names_one(said) else entry
+        title = _REMOVED if names_one(said["title"]) else said["title"]
+        return entry | {"alert": said | {"title": title, "text": _REMOVED, "alarms": []}} if names_one(said) else entry
 
     def change(name: str, lock: str, changed: Callable[[State], State]) -> None:
         with store.lock(lock):
@@ -138,10 +139,6 @@ def _from_states(store: Store, doomed: Doomed) -> None:
     change("refused", "refused", lambda _: {})  # a reason may quote the request
 
 
-def _has_any(text: str, words: Iterable[str]) -> bool:
-    return any(word in text for word in words)
-
-
 def _whole_files(store: Store, doomed: Doomed) -> dict[str, int]:
     """Those that cannot be searched for one session, or can be made again."""
     damaged = [f"journal/{name}" for name in store.journal.damaged()]
@@ -155,32 +152,32 @@ def _whole_files(store: Store, doomed: Doomed) -> dict[str, int]:
 
 
 def _remember(store: Store, doomed: Doomed) -> None:
-    """The state `forgotten` has hashes of the sessions and the ids, each with when it was first forgotten."""
-    given = [*map(str, doomed.session_keys), *map(_digest, [*doomed.session_ids, *doomed.trace_ids, *doomed.users])]
-    store.write_state("forgotten", {"at": time.time(), "recent": dict.fromkeys(given, time.time()) | _recent(store)})
+    """The state `forgotten` has the keys of `sessions` and hashes of `ids`, each with when it was first forgotten."""
+    now, ids = time.time(), [*doomed.session_ids, *doomed.trace_ids, *doomed.users]
+    new = {"sessions": map(str, doomed.session_keys), "ids": map(_digest, ids)}
+    recent = {kind: dict.fromkeys(names, now) | _recent(store, kind) for kind, names in new.items()}
+    store.write_state("forgotten", {"at": now, **recent})
 
 
 def _digest(name: str) -> str:
-    return "#" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
 
 
-def _recent(store: Store) -> dict[str, float]:
-    recent = store.read_state("forgotten").get("recent", {})
-    return {name: at for name, at in recent.items() if at > time.time() - LATE_SECONDS}
+def _recent(store: Store, kind: str) -> dict[str, float]:
+    known = store.read_state("forgotten").get(kind, {})
+    return {name: at for name, at in known.items() if at > time.time() - _LATE_SECONDS}
 
 
 def was_just_forgotten(store: Store, name: str) -> bool:
-    return _digest(name) in _recent(store)
+    return _digest(name) in _recent(store, "ids")
 
 
 def begin_with_late_turns(store: Store) -> None:
     """A conversation that goes on repeats what was forgotten in each prompt. Hold the lock `upkeep`."""
-    state, recent = store.read_state("forgotten"), _recent(store)
-    if recent != state.get("recent", {}):
-        store.write_state("forgotten", state | {"recent": recent})
-    keys = pl.Series("session_key", [int(name) for name in recent if not name.startswith("#")], pl.Int64)
-    if len(keys) and not store.read_state("forgetting"):
-        late = related.traces_with(store.items().refresh(), keys)
-        if not late.is_empty():
-            doomed = Doomed(session_keys=late["session_key"].unique().to_list())
-            begin(store, doomed)
+    state, recent = store.read_state("forgotten"), {kind: _recent(store, kind) for kind in ("sessions", "ids")}
+    if state and state | recent != state:
+        store.write_state("forgotten", state | recent)
+    if recent["sessions"] and not store.read_state("forgetting"):
+        keys = pl.Series("session_key", map(int, recent["sessions"]), pl.Int64)
+        if late := related.traces_with(store.items().refresh(), keys)["session_key"].unique().to_list():
+            begin(store, Doomed(session_keys=late))

@@ -69,7 +69,7 @@ def apply(store: Store, config: Config, age: timedelta, *, dry_run: bool = False
     """Hold the lock `upkeep`. The items go last, so that a run that was cut short is finished by the next."""
     last_spans, last_logs = _cutoffs(store, age)
     items, seen = catch_up(store), set[str]()
-    done, spared = Expired(), {}
+    done, spared = Expired(), dict[int, str]()
     while True:
         with items.lock:
             items = catch_up(store)  # a turn that has just come keeps its session
