@@ -4,6 +4,7 @@
 python3 run.py demo           or any other spanvet command
 python3 run.py test [ARGS]    the tests; ARGS go to pytest, and `-m slow` picks the slow ones
 python3 run.py lint           ruff, mypy, and the direction of imports
+python3 run.py docs           rewrites docs/reference/ from the code
 python3 run.py bench [ARGS]   the benchmarks
 """
 
@@ -19,6 +20,7 @@ BIN = ROOT / ".venv" / "bin"
 TASKS = {
     "test": [["pytest", "-q", "-n", "auto", "--dist", "loadfile", "--no-loadscope-reorder"]],
     "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],
+    "docs": [["python", "docs/reference/generate.py"]],
     "bench": [["python", "-m", "benchmarks"]],
 }
 

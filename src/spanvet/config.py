@@ -38,7 +38,9 @@ class Price(Settings):
     """US dollars per million tokens."""
 
     input: Dollars
+    """For input tokens."""
     output: Dollars
+    """For output tokens, reasoning included."""
     cache_read: Dollars | None = None
     """For input read from a cache. Without it, such tokens cost as other input."""
     cache_write: Dollars | None = None
@@ -47,6 +49,7 @@ class Price(Settings):
 
 class Config(Settings):
     checks: Checks = Field(default_factory=list)
+    """What must hold. Each entry has a `type`."""
     python: str | list[str] | None = None
     """Python files whose `@spanvet.check` functions are checks too."""
     embeddings: Embeddings | None = None

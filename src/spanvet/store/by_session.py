@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import cast
 
 import polars as pl
@@ -39,12 +40,37 @@ def holding(table: Table, column: str, keys: pl.Series) -> list[DataFile]:
 
 
 def swap(table: Table, old: Sequence[DataFile], rows: pl.DataFrame, progress: Mapping[str, int] | None = None) -> None:
-    """Replaces the files `old` by `rows`, in one commit. Small files are swept up when there are many."""
-    small = [file for file in table.files if file.rows < _SMALL_ROWS and file not in old]
-    small = [file for file in small if table.unpacked_size(file) < _FILE_BYTES // 8]
-    if len(small) >= _MOST_SMALL_FILES:
+    """Replaces the files `old` by `rows`, in one commit."""
+    _commit(table, old, rows, (), progress)
+
+
+def replace(table: Table, keys: pl.Series, rows: pl.DataFrame, progress: Mapping[str, int] | None = None) -> None:
+    """Replaces the sessions with these keys by `rows`, in one commit. It holds one large file in memory at a time."""
+
+    def others(files: Sequence[DataFile]) -> pl.DataFrame:
+        return scan(table, files).filter(~pl.col("session_key").is_in(keys.implode())).collect()
+
+    old = holding(table, "session_key", keys)
+    small = _small(table, old)
+    carried = (others([file]) for file in old if file not in small)
+    _commit(table, old, pl.concat([others(small), rows]), carried, progress)
+
+
+def _small(table: Table, files: Iterable[DataFile]) -> list[DataFile]:
+    return [file for file in files if file.rows < _SMALL_ROWS and table.unpacked_size(file) < _FILE_BYTES // 8]
+
+
+def _commit(
+    table: Table,
+    old: Sequence[DataFile],
+    rows: pl.DataFrame,
+    carried: Iterable[pl.DataFrame],
+    progress: Mapping[str, int] | None,
+) -> None:
+    """Small files are swept up when there are many."""
+    if len(small := [file for file in _small(table, table.files) if file not in old]) >= _MOST_SMALL_FILES:
         rows, old = pl.concat([scan(table, small).collect(), rows]), [*old, *small]
-    table.commit((part.to_arrow() for part in _split(rows)), old, progress)
+    table.commit((part.to_arrow() for part in chain(carried, _split(rows))), old, progress)
 
 
 def _split(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:

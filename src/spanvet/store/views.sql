@@ -1,4 +1,4 @@
--- The public views. A statement is run when the query names its view; docs/views.md describes the columns.
+-- The public views. A statement is run when the query names its view; docs/reference/views.md describes the columns.
 
 CREATE MACRO utc(ns) AS make_timestamptz(ns // 1000);
 CREATE MACRO elapsed_ms(start_ns, end_ns) AS CASE WHEN end_ns >= start_ns THEN (end_ns - start_ns) / 1e6 END;
