@@ -21,9 +21,13 @@ def _on_each_store(measure):
 
     @wraps(measure)
     def part(bench):
-        columns = [dict(measure(bench, size, bench.folder(size))) for size in SIZES]
-        for name in columns[0]:
-            yield name, *(str(column.get(name, "")) for column in columns)
+        columns = {size: {} for size in SIZES}
+        try:
+            for size, column in columns.items():
+                column.update(measure(bench, size, bench.folder(size)))
+        finally:  # a failure loses nothing that came before it
+            for name in columns[SIZES[0]]:
+                yield name, *(str(column.get(name, "")) for column in columns.values())
 
     return part
 

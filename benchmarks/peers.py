@@ -102,7 +102,7 @@ def phoenix(bench):
         port,
         "/healthz",
         folder / "phoenix.db",
-        bench.traffic()[0][:3],
+        bench.traffic()[0][:2],
         PROTOBUF,
     )
 

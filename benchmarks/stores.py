@@ -56,10 +56,11 @@ class Ran:
 
 @dataclass
 class Built:
-    """A store with ten checks scored, its true counts, and what each step of building it took."""
+    """A store with ten checks scored, its true counts, and what each step took for the spans last added."""
 
     folder: Path
     truth: dict
+    spans_added: int
     steps: dict
 
 
@@ -161,19 +162,21 @@ class Bench:
         return folder
 
     def built(self, size):
+        """One of SIZES, or "huge". That grows out of the large one, and is ten times its size."""
         if size not in self._built:
-            files, truth = self.traffic(0 if size == "tiny" else 1)
-            count = {"large": 10, "huge": 100}.get(size, 1)
-            copies = Copies(files) if size == "tiny" else self.copies
-            self._built[size] = self._build(copies.month(count), times(truth, count))
+            self._built[size] = self._build(size)
         return self._built[size]
 
-    def _build(self, bodies, truth):
-        folder, port = self.folder(), free_port()
+    def _build(self, size):
+        files, each = self.traffic(0 if size == "tiny" else 1)
+        before, after = {"large": (0, 10), "huge": (10, 100)}.get(size, (0, 1))
+        bodies = (Copies(files) if size == "tiny" else self.copies).month(after - before, first=before)
+        folder, port = self.folder("large" if before else None), free_port()
         with Watched(sys.executable, "-c", _RECEIVER_ALONE, port, cwd=folder, stdin=subprocess.PIPE) as receiver:
             receiver.wait_for(port, "/healthz")
             post_all(port, bodies)
             receiver.process.communicate()
             received = Ran(time.perf_counter() - receiver.began, receiver.peak_mb)
-        rebuilt, scored = count_rows(folder, truth), score(folder, truth, truth["sessions"])
-        return Built(folder, truth, {"ingest": received, "rebuild": rebuilt, "scoring": scored})
+        truth, added = times(each, after), times(each, after - before)
+        rebuilt, scored = count_rows(folder, truth), score(folder, truth, added["sessions"])
+        return Built(folder, truth, added["spans"], {"ingest": received, "rebuild": rebuilt, "scoring": scored})

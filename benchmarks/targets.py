@@ -185,7 +185,7 @@ def scale(bench):
 
     def micros(built, step):
         """Start-up, which is all that the tiny store took, would flatter the larger size."""
-        return (built.steps[step].seconds - tiny.steps[step].seconds) / built.truth["spans"] * 1e6
+        return (built.steps[step].seconds - tiny.steps[step].seconds) / built.spans_added * 1e6
 
     for what, unit, whole, figure in (
         ("Time for a span", "µs", sum, micros),

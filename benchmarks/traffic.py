@@ -42,11 +42,11 @@ class Copies:
         """The requests of the copy with this number. Its sessions begin evenly over the given period."""
         return (request.filled(copy, start_ns, length_ns // self._sessions) for request in self._requests)
 
-    def month(self, copies):
-        """The requests of the first so many copies, in order of time over 30 days."""
+    def month(self, copies, first=0):
+        """The requests of so many copies, in order of time over 30 days."""
         length_ns = 30 * DAY_NS // copies
         for copy in range(copies):
-            yield from self.requests(copy, START_NS + copy * length_ns, length_ns)
+            yield from self.requests(first + copy, START_NS + copy * length_ns, length_ns)
 
 
 class _Template:
