@@ -40,7 +40,8 @@ M = TypeVar("M", bound=BaseModel)
 
 def spelled(word: Any) -> str:
     """A key or a choice, without differences of letter case and separator."""
-    return re.sub(r"[\s-]+", "_", str(word).strip().lower())
+    text = str(word).strip().lower()
+    return text if text.isidentifier() else re.sub(r"[\s-]+", "_", text)
 
 
 def mistake(text: str, place: str | int) -> ValidationError:
@@ -95,18 +96,26 @@ class Settings(BaseModel):
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        fields = {field.alias or name: field for name, field in cls.model_fields.items()}
-        known = {}
+        known, choices_of = {}, _choices(cls)
         for key, value in data.items():
-            field = fields.get(spelled(key)) or cls.model_fields.get(spelled(key))
-            if field is None:
-                raise not_among("key", key, fields, str(key))
-            if spelled(key) in known:
+            if (name := spelled(key)) not in choices_of:
+                raise not_among("key", key, [field.alias or own for own, field in cls.model_fields.items()], str(key))
+            if name in known:
                 raise ValueError(f"{key!r} is given twice")
-            options = (field.annotation, *get_args(field.annotation))
-            choices = [choice for option in options if get_origin(option) is Literal for choice in get_args(option)]
-            known[spelled(key)] = spelled(value) if isinstance(value, str) and spelled(value) in choices else value
+            is_choice = isinstance(value, str) and choices_of[name] and spelled(value) in choices_of[name]
+            known[name] = spelled(value) if is_choice else value
         return known
+
+
+@cache
+def _choices(settings: type[Settings]) -> dict[str, list[Any]]:
+    """For each key that may be given, the fixed words that it takes, if any."""
+    found = {}
+    for name, field in settings.model_fields.items():
+        options = (field.annotation, *get_args(field.annotation))
+        words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
+        found[name] = found[field.alias or name] = words
+    return found
 
 
 @cache

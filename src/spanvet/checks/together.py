@@ -1,4 +1,4 @@
-"""Evaluates as one the checks of many cases that differ only in what they look for in a text.
+"""Evaluates as one the checks of many cases that differ only in the text or the calls that they look for.
 
 Each evaluation has a fixed cost, which a thousand cases with a phrase of their own would pay a thousand times.
 """
@@ -6,10 +6,11 @@ Each evaluation has a fixed cost, which a thousand cases with a phrase of their 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import polars as pl
 
+from spanvet.checks.actions.trajectory import CallSequence
 from spanvet.checks.base import Check
 from spanvet.checks.of_cases import ByWording, changed
 from spanvet.checks.scope import Scope
@@ -42,9 +43,15 @@ def _only_reads(check: Check) -> bool:
     return isinstance(check, TextRule) and type(check).evaluate is TextRule.evaluate and not check.parts()
 
 
+def _only_lists_calls(check: Check) -> TypeGuard[CallSequence]:
+    return isinstance(check, CallSequence) and not check.parts()
+
+
 def _form(check: Check) -> Hashable:
     if _only_reads(check):
         return type(check), check.own_layer, repr([getattr(check, n) for n in TextRule.model_fields])
+    if _only_lists_calls(check):
+        return check.wanted().match, repr([getattr(check, name) for name in CallSequence.model_fields])
     if not check.parts() or check.own_layer == "judge" or check.depends_on():
         return check.version
     settings = (value if isinstance(value, list) else [value] for value in _settings(check).values())
@@ -71,13 +78,24 @@ class _EachOwnRule(TextRule):
         return pl.concat(found or [self._first.read(texts, scope)], how="diagonal_relaxed", rechunk=True)
 
 
+class _EachOwnCalls(CallSequence):
+    """Holds each session's calls against those that its own check lists."""
+
+    rules: dict[int, CallSequence]
+
+    def evaluate(self, scope: Scope) -> pl.DataFrame:
+        plan = pl.col("session_key").replace_strict(list(self.rules), range(len(self.rules)))
+        return self.matched(scope, [rule.wanted() for rule in self.rules.values()], plan)
+
+
 def _merged(by_session: Mapping[int, Check]) -> Check:
     first = next(iter(by_session.values()))
     if all(check.version == first.version for check in by_session.values()):
         return first
-    if _only_reads(first):
-        shared = {name: getattr(first, name) for name in TextRule.model_fields}
-        return _EachOwnRule.model_construct(**shared | {"layer": first.own_layer, "rules": by_session})
+    if _only_reads(first) or _only_lists_calls(first):
+        merged = _EachOwnRule if isinstance(first, TextRule) else _EachOwnCalls
+        shared = {name: getattr(first, name) for name in merged.model_fields if name != "rules"}
+        return merged.model_construct(**shared | {"layer": first.own_layer, "rules": by_session})
     settings: dict[str, object] = {}
     if isinstance(first, ByWording):
         settings["gold_by_session"] = _each(by_session, "gold")

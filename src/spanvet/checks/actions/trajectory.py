@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
 import polars as pl
@@ -41,6 +42,12 @@ _PASSED = {
 _REACH_BITS = 32
 
 
+class Wanted(NamedTuple):
+    steps: Sequence[ExpectedCall]
+    match: Match
+    args_match: ArgsMatch
+
+
 class _Fit(NamedTuple):
     """The steps that a call fits, as bits: by its name, perhaps, and surely."""
 
@@ -64,9 +71,10 @@ _FINDINGS = {"holds": pl.Boolean, "firm": pl.Boolean, "reason": pl.String, "call
 class _Steps:
     """The expected calls, indexed so that a call is compared with few of them."""
 
-    def __init__(self, steps: Sequence[ExpectedCall], args_match: ArgsMatch, names: pl.Series) -> None:
-        self.steps = steps
-        self.matchers = [step.matcher(args_match) for step in steps]
+    def __init__(self, wanted: Wanted, names_of: Callable[[tuple[str, ...]], Sequence[str]]) -> None:
+        """`names_of` gives the names of those calls that are of a step's `tool`."""
+        self.steps = steps = wanted.steps
+        self.matchers = [step.matcher(wanted.args_match) for step in steps]
         self.with_args = sum(1 << index for index, matcher in enumerate(self.matchers) if matcher)
         self.failing = {
             outcome: sum(1 << index for index, step in enumerate(steps) if step.failed is outcome)
@@ -80,7 +88,7 @@ class _Steps:
             self.by_literals[tuple(literals)][tuple(literals.values())] |= 1 << index
         self.by_name: dict[str, int] = defaultdict(int)
         for tool, bits in by_tool.items():
-            for name in names.to_frame("name").filter(named(col("name"), tool))["name"]:
+            for name in names_of(tool):
                 self.by_name[name] |= bits
 
     def fit(self, name: str, text: str | None, failed: bool | None, counts: bool | None) -> _Fit:
@@ -150,47 +158,65 @@ def _find(steps: _Steps, match: Match, fits: Sequence[_Fit], reach: Sequence[int
     return _Finding(True, allows_more, _PASSED[match])
 
 
-class _Sequence(Action):
-    def _match(
-        self, scope: Scope, expected: Sequence[ExpectedCall], match: Match, args_match: ArgsMatch
-    ) -> pl.DataFrame:
-        calls = self.calls(scope)
-        steps = _Steps(expected, args_match, calls["name"].unique())
-        if match in ("in_order", "superset"):
-            calls = calls.filter(col("name").is_in(pl.Series(list(steps.by_name), dtype=pl.String).implode()))
-        compared = pl.Series([name for name, bits in steps.by_name.items() if bits & steps.with_args], dtype=pl.String)
-        calls = in_time_order(calls).with_columns(input=pl.when(col("name").is_in(compared.implode())).then("input"))
-        facts = ["name", "input", "failed", "counts"]
+class CallSequence(Action):
+    """The base of the checks on whole sequences."""
+
+    def wanted(self) -> Wanted:
+        raise NotImplementedError
+
+    def evaluate(self, scope: Scope) -> pl.DataFrame:
+        return self.matched(scope, [self.wanted()], pl.lit(0))
+
+    def matched(self, scope: Scope, plans: Sequence[Wanted], plan: pl.Expr) -> pl.DataFrame:
+        """The verdicts. `plan` gives each subject's place in `plans`, which all have the same `match`."""
+        subjects, match = scope.subjects.select("subject", plan=plan.cast(pl.Int64)), plans[0].match
+        calls = self.calls(scope).join(subjects, on="subject", maintain_order="left")
+        names = calls.select("name").unique()
+        names_of = cache(lambda tool: names.filter(named(col("name"), tool))["name"].to_list())
+        steps = [_Steps(wanted, names_of) for wanted in plans]
+        known = [
+            (n, name, bool(bits & own.with_args)) for n, own in enumerate(steps) for name, bits in own.by_name.items()
+        ]
+        calls = calls.join(
+            pl.DataFrame(known, {"plan": pl.Int64, "name": pl.String, "is_compared": pl.Boolean}, orient="row"),
+            on=["plan", "name"],
+            how="inner" if match in ("in_order", "superset") else "left",
+            maintain_order="left",
+        )
+        calls = in_time_order(calls).with_columns(input=pl.when("is_compared").then("input"))
+        facts = ["plan", "name", "input", "failed", "counts"]
         distinct = calls.select(facts).unique()
         codes: dict[_Fit, int] = {}
-        coded = pl.Series([codes.setdefault(steps.fit(*row), len(codes)) for row in distinct.rows()], dtype=pl.Int64)
-        calls = calls.join(distinct.with_columns(code=coded), on=facts, nulls_equal=True, maintain_order="left")
+        coded = [codes.setdefault(steps[number].fit(*call), len(codes)) for number, *call in distinct.rows()]
+        distinct = distinct.with_columns(code=pl.Series(coded, dtype=pl.Int64))
+        calls = calls.join(distinct, on=facts, nulls_equal=True, maintain_order="left")
         shapes = (
             calls.with_columns(shape=col("code") * 2**_REACH_BITS + col("reach"))
             .group_by("subject")
             .agg("shape", evidence=col("span_id").head(MOST_EVIDENCE))
-            .join(scope.subjects.select("subject"), on="subject", how="right")
+            .join(subjects, on="subject", how="right")
             .with_columns(col("shape").fill_null([]))
         )
-        kinds, fits, findings = shapes.select("shape").unique(), list(codes), []
-        for shape in kinds["shape"].to_list():
+        kinds, fits, findings = shapes.select("plan", "shape").unique(), list(codes), []
+        for number, shape in kinds.rows():
             own = [fits[code >> _REACH_BITS] for code in shape]
             try:
-                findings.append(_find(steps, match, own, [code % 2**_REACH_BITS for code in shape]))
+                findings.append(_find(steps[number], match, own, [code % 2**_REACH_BITS for code in shape]))
             except TooManyOrders:
                 findings.append(_Finding(None, False, "too many parallel calls fit the same steps to try each order"))
-        found = shapes.join(kinds.hstack(pl.DataFrame(findings, _FINDINGS, orient="row")), on="shape")
+        found = shapes.join(kinds.hstack(pl.DataFrame(findings, _FINDINGS, orient="row")), on=["plan", "shape"])
         if found["call"].count():
             found = _with_call(found, calls, steps)
         return self.settle(scope, found, col("holds"), col("reason"), firm=col("firm"))
 
 
-def _with_call(found: pl.DataFrame, calls: pl.DataFrame, steps: _Steps) -> pl.DataFrame:
+def _with_call(found: pl.DataFrame, calls: pl.DataFrame, steps: Sequence[_Steps]) -> pl.DataFrame:
     """Names in each reason the call that it points at, and how that differs from the step that it nearly fits."""
-    found = found.join(calls, left_on=["subject", "call"], right_on=["subject", "index"], how="left")
-    facts = ["step", "input", "failed"]
+    found = found.join(calls.drop("plan"), left_on=["subject", "call"], right_on=["subject", "index"], how="left")
+    facts = ["plan", "step", "input", "failed"]
     near = found.select(facts).drop_nulls("step").unique()
-    near = near.with_columns(why=pl.Series([f", where {steps.why_not(*row)}" for row in near.rows()], dtype=pl.String))
+    why = [f", where {steps[number].why_not(*call)}" for number, *call in near.rows()]
+    near = near.with_columns(why=pl.Series(why, dtype=pl.String))
     return found.join(near, on=facts, how="left", nulls_equal=True).with_columns(
         reason=pl.concat_str("reason", label(), "why", ignore_nulls=True),
         evidence=pl.when(col("span_id").is_null()).then("evidence").otherwise(pl.concat_list("span_id")),
@@ -203,7 +229,7 @@ def _with_valid_args(steps: list[ExpectedCall], info: ValidationInfo) -> list[Ex
     return steps
 
 
-class Trajectory(_Sequence):
+class Trajectory(CallSequence):
     """The calls match a list of expected ones, one to one. Parallel calls match in any order."""
 
     type: Literal["trajectory"] = "trajectory"
@@ -216,11 +242,11 @@ class Trajectory(_Sequence):
 
     _valid_args = field_validator("expected")(_with_valid_args)
 
-    def evaluate(self, scope: Scope) -> pl.DataFrame:
-        return self._match(scope, self.expected, self.match, self.args_match)
+    def wanted(self) -> Wanted:
+        return Wanted(self.expected, self.match, self.args_match)
 
 
-class ToolOrder(_Sequence):
+class ToolOrder(CallSequence):
     """All of these calls occur, in this order. Others may come in between, and parallel calls match in any order."""
 
     type: Literal["tool_order"] = "tool_order"
@@ -229,5 +255,5 @@ class ToolOrder(_Sequence):
 
     _valid_args = field_validator("tools")(_with_valid_args)
 
-    def evaluate(self, scope: Scope) -> pl.DataFrame:
-        return self._match(scope, self.tools, "in_order", "partial")
+    def wanted(self) -> Wanted:
+        return Wanted(self.tools, "in_order", "partial")
