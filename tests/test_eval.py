@@ -90,7 +90,8 @@ def test_a_window_and_a_service_choose_sessions():
     configure(LOOKUP)
     assert evaluate("--since", "2027-01-02", "--until", "2027-01-03T00:00Z", "--service", "shop")["sessions"] == 1
     assert sql("SELECT session_id FROM scores") == [("second",)]
-    assert evaluate()["sessions_scored"] == 3
+    later_then_earlier = [evaluate("--since", f"2027-01-0{day}")["sessions_scored"] for day in (3, 4, 2)]
+    assert [*later_then_earlier, evaluate()["sessions_scored"]] == [1, 0, 1, 1]
 
 
 def test_a_check_that_applies_to_nothing_says_so():

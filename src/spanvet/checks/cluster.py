@@ -7,9 +7,10 @@ import logging
 import os
 import pickle
 import socket
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -152,20 +153,19 @@ def connected(address: str, store: Store) -> Iterator[Helpers]:
         import ray
     except ImportError:
         raise SpanvetError('Scoring on Ray needs the extra `ray`. In the clone: pip install ".[ray]"') from None
-    if is_ours := not ray.is_initialized():
-        _knock(address)
-        try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
-            ray.shutdown()
-            raise SpanvetError(f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())}") from None
-    try:
+    with ExitStack() as ending:
+        ending.enter_context(redirect_stdout(sys.stderr))  # Ray prints there that a worker has died
+        if not ray.is_initialized():
+            _knock(address)
+            ending.callback(ray.shutdown)
+            try:
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
+                cause = " ".join(str(error).split())
+                raise SpanvetError(f"Cannot join the Ray cluster at {address}: {cause}") from None
         if not ray.cluster_resources().get("CPU"):
             warnings.warn("The Ray cluster has no CPU yet, so scoring waits for a node that has one.", stacklevel=3)
         yield _Cluster(store)
-    finally:
-        if is_ours:
-            ray.shutdown()
 
 
 def _knock(address: str) -> None:

@@ -55,6 +55,19 @@ class Selection:
         since_ns, until_ns = (None if given is None else to_ns(parse_time(given)) for given in (since, until))
         return cls(since_ns, until_ns, **others)
 
+    def overlaps(self, file: DataFile) -> bool:
+        """Whether a file of items may have sessions in the window."""
+        return self._spans(file.high["start_ns"], file.low["start_ns"])
+
+    def covers(self, file: DataFile) -> bool:
+        """Whether all its sessions are in the window."""
+        return self._spans(file.low["start_ns"], file.high["start_ns"])
+
+    def _spans(self, first_ns: int, last_ns: int) -> bool:
+        return (self.since_ns is None or first_ns >= self.since_ns) and (
+            self.until_ns is None or last_ns < self.until_ns
+        )
+
     def in_window(self) -> pl.Expr:
         """On session items."""
         after = True if self.since_ns is None else col("start_ns") >= self.since_ns
@@ -187,7 +200,12 @@ class _Pass:
         self._cheap = [check for check in job.checks if check.is_cheap()]
         self._mode = f"{'once' if job.idle_batch is None else 'idle'}{'-retry' * job.retries_errors}"
         suspects = [check.version for check in self._cheap] if self._sample and self._sample.suspicious else []
-        self._key = [listing.table.folder.name, *astuple(job.selection), repr(self._sample), *suspects]
+        self._key = [
+            listing.table.folder.name,
+            *astuple(replace(job.selection, since_ns=None)),
+            repr(self._sample),
+            *suspects,
+        ]
         self._is_idle = pl.lit(True) if job.idle_batch is None else (col("batch") <= job.idle_batch) | col("ended")
         self._is_ready = job.selection.in_window() & self._is_idle
         self._days: dict[str, int | None] = {}  # under a cap: the batch at which each was closed
@@ -204,9 +222,7 @@ class _Pass:
             yield from self._score(self._holding(job.cases), lambda items: self._sessions(items, self._is_ready))
             return
         with self._states() as states:
-            marks = [
-                state[self._mode][1:] if state.get(self._mode, [0])[0] == self._key else [0, 0] for state in states
-            ]
+            marks = [self._reached(state.get(self._mode)) for state in states]
             self._days = dict(states[0].get("days", {})) if states[0].get("sample") == repr(self._sample) else {}
         revision, batch = map(min, zip(*marks, strict=True))
         # Without waiting, no session is left for later; and a wait is over only for the batches that are now idle.
@@ -228,12 +244,20 @@ class _Pass:
 
             yield from self._score(self._holding(drawn), among)
         else:
+            files = list(filter(job.selection.overlaps, files))
             yield from self._score(files, lambda items: self._sessions(items, self._is_ready & is_new))
         with self._states() as states:
             for state in states:
                 state.update(days=self._days, sample=repr(self._sample))
                 if not (self._had_errors and job.retries_errors) and not job.unscored[self._checks[0].name]:
-                    state[self._mode] = [self._key, self._listing.version, waited[1]]
+                    state[self._mode] = [self._key, self._listing.version, waited[1], job.selection.since_ns]
+
+    def _reached(self, mark: list[Any] | None) -> tuple[int, int]:
+        """The revision and the batch of an earlier pass. It may have begun earlier, as the last `--since 7d` did."""
+        key, revision, batch, was_since_ns = mark or (None, 0, 0, None)
+        since_ns = self._job.selection.since_ns
+        is_covered = was_since_ns is None or (since_ns is not None and was_since_ns <= since_ns)
+        return (revision, batch) if key == self._key and is_covered else (0, 0)
 
     @contextmanager
     def _states(self) -> Iterator[list[dict[str, Any]]]:

@@ -9,6 +9,7 @@ import polars as pl
 
 from spanvet.checks.evaluation import SCORES, STATE, UNIT, Evaluation
 from spanvet.store import Store, by_session
+from spanvet.store.banned import sessions_forgotten
 
 col = pl.col
 
@@ -99,6 +100,7 @@ class Scorer:
         scores, subject = self.store.scores, [*STATE, "trace_id"]
         current = units.select("session_key", current="fingerprint").unique()
         with scores.lock:
+            fresh = fresh.filter(~col("session_key").is_in(sessions_forgotten(self.store, self.listed_ns)))
             files = by_session.holding(scores.refresh(), "session_key", current["session_key"])
             stored = by_session.scan(scores, files).collect()
             # Stamped under the lock, and each apart, so that an export can go on from the last stamp that it sent.

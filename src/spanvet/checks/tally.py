@@ -81,13 +81,8 @@ class Tally:
         self.store.scores.refresh()
         if not isinstance(self.among, Selection):
             return self._added_up(self.items.files)
-        since, until = self.among.since_ns, self.among.until_ns
-
-        def is_within(first: int, last: int) -> bool:
-            return (since is None or first >= since) and (until is None or last < until)
-
-        files = [file for file in self.items.files if is_within(file.high["start_ns"], file.low["start_ns"])]
-        whole = {file.name for file in files if is_within(file.low["start_ns"], file.high["start_ns"])}
+        files = list(filter(self.among.overlaps, self.items.files))
+        whole = {file.name for file in files if self.among.covers(file)}
         kept, is_outdated = self._kept()
         known = set(kept["file"].unique()) & whole
         missing = [file for file in files if file.name not in known]
