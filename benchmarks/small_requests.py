@@ -1,6 +1,7 @@
 """Queries after 10,000 requests of one span and upkeep, beside the same spans imported at once."""
 
 import itertools
+import os
 import statistics
 import time
 
@@ -50,7 +51,7 @@ def send(store, config, bodies):
 def seconds_of(query, stores):
     """For each store, from opening it to the answer, in a process that has loaded the libraries."""
     seconds, answers = {store: [] for store in stores}, []
-    for store in list(stores) * 21:
+    for store in list(stores) * 15:
         began = time.perf_counter()
         views = [view for view in ("spans", "sessions", "tool_calls", "scores") if f"FROM {view}" in query]
         answers.append(spanvet.connect(store, views=views).sql(query).fetchall())
@@ -61,7 +62,7 @@ def seconds_of(query, stores):
 
 def run(scratch, requests=REQUESTS):
     bodies = list(itertools.islice(one_by_one(workload(1000)[0]), requests))
-    (config := scratch / "spanvet.yaml").write_text(f"{TEN_CHECKS}idle: 2s\n")
+    (config := scratch / "spanvet.yaml").write_text(f"{TEN_CHECKS}idle: 10s\n")
     (whole := scratch / "all.pb").write_bytes(b"".join(bodies))
     stores = trickled, imported = scratch / "trickled", scratch / "imported"
     send(trickled, config, bodies)
@@ -69,12 +70,16 @@ def run(scratch, requests=REQUESTS):
     for store in stores:
         timed(SPANVET, "eval", "--store", store, "--config", config)
         expect(spanvet.connect(store).sql("SELECT count(*) FROM spans").fetchall(), [(requests,)], "spans")
-    timed(SPANVET, "upkeep", "--store", trickled, "--config", config)
-    for name, query in QUERIES.items():
-        ours, beside = seconds_of(query, stores)
-        yield (
-            f"Query of {name}, after {requests:,} one-span requests and upkeep",
-            f"{ours * 1000:.0f} ms",
-            f"imported at once: {beside * 1000:.0f} ms",
-            f"{ours / beside:.2f}× the time",
-        )
+    for when in ("right away", "past the grace period"):
+        timed(SPANVET, "upkeep", "--store", trickled, "--config", config)
+        for name, query in QUERIES.items():
+            ours, beside = seconds_of(query, stores)
+            yield (
+                f"Query of {name}, after {requests:,} one-span requests and upkeep, {when}",
+                f"{ours * 1000:.0f} ms",
+                f"imported at once: {beside * 1000:.0f} ms",
+                f"{ours / beside:.2f}× the time",
+            )
+        # Old commits stay for the grace period, which dating them back stands in for.
+        for path in trickled.glob("tables/*/_delta_log/*"):
+            os.utime(path, (time.time() - 2 * 3600,) * 2)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from deltalake import DeltaTable
+
 from spanvet.store.received import BATCH_BYTES
-from spanvet.store.table import DataFile, Table
+from spanvet.store.table import DataFile, Table, storage_options
 
 _LEAST_FILES = 8  # in a run that may still grow, so that a row is not rewritten for each file that follows it
 _MOST_FILES = 1000
@@ -20,6 +22,9 @@ def compact(table: Table, *, thorough: bool = False) -> int:
                 if {file.name for file in run} <= {file.name for file in table.refresh().files}:
                     table.commit([table.read(run)], run)
                     fewer += len(run) - 1
+    if fewer:
+        with table.lock:  # readers then replay none of the commits that led here
+            DeltaTable(table.folder.address, storage_options=storage_options(table.folder.address)).create_checkpoint()
     return fewer
 
 
