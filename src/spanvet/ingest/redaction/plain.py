@@ -83,12 +83,13 @@ class Plain:
         if "card" in self._kinds and _LONG_NUMBER.search(text):
             found += [(one.start(1), one.end(1), placeholders.DIGITS) for one in personal_data.possible_cards(text)]
         for label, pattern in self._patterns:
-            found += [(*one.span(), label) for one in pattern.finditer(_SURROGATE.sub("?", text)) if one[0]]
+            matches = pattern.finditer(_SURROGATE.sub("?", text))
+            found += [(one.start(), one.end(), label) for one in matches if one[0]]
         if self._has_keys:
             found += self._pairs(text)
         if self.secrets:
             blanked = self.secrets.scrub(text.replace("\0", " "), lambda secret: "\0" * len(secret))
-            found += [(*one.span(), "secret") for one in re.finditer("\0+", blanked)]
+            found += [(one.start(), one.end(), "secret") for one in re.finditer("\0+", blanked)]
         return found and [*((*one.span(), "") for one in _SPARED.finditer(text)), *found]
 
     def _pairs(self, text: str) -> Iterator[Range]:
