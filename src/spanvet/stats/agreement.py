@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spanvet.stats.ppi import Array, Pairs, worth
+from spanvet.stats.hourly import Floats, Ints
+from spanvet.stats.ppi import Pairs, worth
 from spanvet.stats.rates import Rate, clustered
 
 _DRAWS = 4000
@@ -45,13 +46,13 @@ def share_agreeing(pairs: Pairs) -> Rate | None:
     return clustered(**{name: float(value) for name, value in sums.items()}, most=worth(pairs.weight))
 
 
-def _kappa(cells: Array) -> Array:
+def _kappa(cells: Floats) -> Floats:
     _, too_kind, too_harsh, both_pass = cells.T
     human, judge = too_harsh + both_pass, too_kind + both_pass
     return np.asarray(1 - (too_kind + too_harsh) / (human * (1 - judge) + judge * (1 - human)))
 
 
-def _kappa_with_limits(cells: Array, pairs: Pairs) -> Rate | None:
+def _kappa_with_limits(cells: Floats, pairs: Pairs) -> Rate | None:
     """The limits come from Jeffreys' posterior of the four cells, which a table with an empty cell does not upset.
 
     A session counts as one item, however many of its turns are labelled.
@@ -64,7 +65,7 @@ def _kappa_with_limits(cells: Array, pairs: Pairs) -> Rate | None:
     return Rate(value, min(float(low), value), max(float(high), value))
 
 
-def fall(values: Array, weights: Array, alpha: float) -> int | None:
+def fall(values: Floats, weights: Floats, alpha: float) -> int | None:
     """The index from which the weighted mean of a series is lower, if its order shows that beyond chance `alpha`.
 
     The clearest split of the series is held against the clearest splits of its shuffles, which pays for the search.
@@ -74,11 +75,11 @@ def fall(values: Array, weights: Array, alpha: float) -> int | None:
     sides = slice(LEAST_ON_A_SIDE - 1, len(values) - LEAST_ON_A_SIDE)
     spread = weights * (values - np.average(values, weights=weights))
 
-    def clarity(order: Array) -> Array:
-        before, weight = (series[order.astype(int)].cumsum(-1)[..., sides] for series in (spread, weights))
+    def clarity(order: Ints) -> Floats:
+        before, weight = (series[order].cumsum(-1)[..., sides] for series in (spread, weights))
         return np.asarray(before / np.sqrt(weight * (weights.sum() - weight)))
 
-    order, random = np.arange(len(values), dtype=float), np.random.default_rng(0)
+    order, random = np.arange(len(values)), np.random.default_rng(0)
     seen, as_clear = clarity(order), 1
     for _ in range(_DRAWS // 100):
         as_clear += (clarity(random.permuted(np.tile(order, (100, 1)), axis=1)).max(1) >= seen.max() - 1e-12).sum()

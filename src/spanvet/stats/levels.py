@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
 
 from spanvet.stats.hourly import Floats
-from spanvet.stats.rates import clustered
-
-_Z = NormalDist().inv_cdf(0.975)
+from spanvet.stats.rates import Z, clustered
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ def level(values: Floats, weights: Floats, scale: str) -> Level | None:
         return share(weights * values, weights, mass**2 / float(squared.sum()))
     mean = float((weights * values).sum()) / mass
     error = math.sqrt(float((squared * (values - mean) ** 2).sum()) * len(values) / max(len(values) - 1, 1)) / mass
-    middle, low, high = (shown(mean + sign * _Z * error, scale) for sign in (0, -1, 1))
+    middle, low, high = (shown(mean + sign * Z * error, scale) for sign in (0, -1, 1))
     return Level(middle, low, high, len(values))
 
 

@@ -11,15 +11,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from spanvet.stats.rates import Rate
+from spanvet.stats.hourly import Flags, Floats, Ints
+from spanvet.stats.rates import Rate, Z
 
-Array = NDArray[np.float64]
-_Z = NormalDist().inv_cdf(0.975)
 _MOST_LABELS = 1_000_000
 
 
@@ -27,12 +25,12 @@ _MOST_LABELS = 1_000_000
 class Pairs:
     """1 for a pass and 0 for a fail. `human` is NaN where a drawn item has no verdict. `unit` numbers the sessions."""
 
-    human: Array
-    judge: Array
-    weight: Array
-    unit: NDArray[np.int64]
+    human: Floats
+    judge: Floats
+    weight: Floats
+    unit: Ints
 
-    def where(self, kept: NDArray[np.bool_]) -> Pairs:
+    def where(self, kept: Flags) -> Pairs:
         return Pairs(self.human[kept], self.judge[kept], self.weight[kept], self.unit[kept])
 
     def decided(self) -> Pairs:
@@ -45,18 +43,18 @@ class Pairs:
         return replace(self, human=np.where(np.isnan(self.human), human, self.human))
 
 
-def worth(weight: Array) -> float:
+def worth(weight: Floats) -> float:
     """How many items of equal weight would be as precise."""
     return float(weight.sum() ** 2 / (weight**2).sum()) if weight.any() else 0.0
 
 
-def crowding(errors: Array, unit: NDArray[np.int64]) -> float:
+def crowding(errors: Floats, unit: Ints) -> float:
     """By how much the variance of a sum of errors grows because those of one unit go together. Never below 1."""
     alone = float((errors**2).sum())
     return max(1.0, float((np.bincount(unit, errors) ** 2).sum()) / alone) if alone > 1e-18 else 1.0
 
 
-def _shares(outcome: Array, given: Array, pairs: Pairs, mix: float) -> tuple[Array, Array]:
+def _shares(outcome: Floats, given: Floats, pairs: Pairs, mix: float) -> tuple[Floats, Floats]:
     """The share of `outcome` where `given` is 0 and where it is 1, and what each is worth in independent items.
 
     A side with no item takes `given` at its word, and is worth none.
@@ -72,7 +70,7 @@ def _shares(outcome: Array, given: Array, pairs: Pairs, mix: float) -> tuple[Arr
     return shares, counts / crowding(errors, pairs.unit)
 
 
-def _least(shares: Array, counts: Array, parts: Array) -> Array:
+def _least(shares: Floats, counts: Floats, parts: Floats) -> Floats:
     """The lower score limit of Σ parts·shares, over the last axis. For one share it is Wilson's.
 
     The likeliest shares that give a lower sum lie on a path with one parameter, a Lagrange multiplier t, along which
@@ -85,17 +83,19 @@ def _least(shares: Array, counts: Array, parts: Array) -> Array:
         middle = (low + high) / 2
         a = np.exp(middle)[..., None] * pull
         total = (parts * 2 * shares / (1 + a + np.sqrt((1 - a) ** 2 + 4 * a * (1 - shares)))).sum(-1)
-        is_within = np.exp(middle) * (seen - total) < _Z**2
+        is_within = np.exp(middle) * (seen - total) < Z**2
         low, high = np.where(is_within, middle, low), np.where(is_within, high, middle)
     return np.asarray(total)
 
 
-def _mixed(shares: Array, counts: Array, mix: ArrayLike) -> tuple[Array, Array, Array]:
+def _mixed(shares: Floats, counts: Floats, mix: ArrayLike) -> tuple[Floats, Floats, Floats]:
     parts = np.stack([1 - np.asarray(mix), np.asarray(mix)], -1)
     return (parts * shares).sum(-1), _least(shares, counts, parts), 1 - _least(1 - shares, counts, parts)
 
 
-def interval(shares: Array, counts: Array, raw: tuple[ArrayLike, ArrayLike, ArrayLike]) -> tuple[Array, Array, Array]:
+def interval(
+    shares: Floats, counts: Floats, raw: tuple[ArrayLike, ArrayLike, ArrayLike]
+) -> tuple[Floats, Floats, Floats]:
     """The corrected rate and its 95% limits, from (p0, p1), their counts, and the judge's rate with its limits.
 
     Leading axes hold as many such problems as there are.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
-_Z = 1.959963984540054  # for 95%
+Z = NormalDist().inv_cdf(0.975)  # every interval is for 95%
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,8 @@ class Rate:
 
 
 def wilson(rate: float, n: float) -> Rate:
-    centre, spread = rate + _Z**2 / (2 * n), _Z * math.sqrt(rate * (1 - rate) / n + _Z**2 / (4 * n**2))
-    low, high = ((centre + sign * spread) / (1 + _Z**2 / n) for sign in (-1, 1))
+    centre, spread = rate + Z**2 / (2 * n), Z * math.sqrt(rate * (1 - rate) / n + Z**2 / (4 * n**2))
+    low, high = ((centre + sign * spread) / (1 + Z**2 / n) for sign in (-1, 1))
     return Rate(rate, 0.0 if rate == 0 else low, 1.0 if rate == 1 else high)
 
 
