@@ -117,7 +117,9 @@ def test_a_session_that_grows_is_asked_about_again(labels):
     grown = labels.queue(queue.name).next()
     assert (grown.position, grown.has_grown, len(grown.session.traces)) == (1, True, 2)
     with pytest.raises(SpanvetError, match="has changed since it was shown"):
-        queue.answer(1, "pass", subject=item.subject)
+        queue.answer(1, "fail", subject=item.subject)
+    assert queue.answer(1, "pass", subject=item.subject).label.subject == item.subject  # sent twice, stored once
+    assert len(labels.current()) == 1 and queue.progress().left == 1
     queue.answer(1, "fail", subject=grown.subject)
     assert [(label.verdict, label.outdated) for label in labels.current()] == [("pass", True), ("fail", False)]
 

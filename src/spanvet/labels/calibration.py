@@ -13,8 +13,8 @@ import polars as pl
 from spanvet.checks.engine import Selection
 from spanvet.errors import SpanvetError
 from spanvet.labels import records, sample, subjects, verdicts
-from spanvet.labels.correction import IS_RULED, Corrector
-from spanvet.labels.drawing import random_plans
+from spanvet.labels.correction import Corrector
+from spanvet.labels.verdicts import IS_RULED, IS_SETTLED
 from spanvet.spreadsheets import heading
 from spanvet.stats.agreement import Agreement, agreement, share_agreeing
 from spanvet.stats.paired import Difference, paired
@@ -25,7 +25,6 @@ from spanvet.times import from_ns
 from spanvet.wording import counted
 
 col = pl.col
-_IS_SETTLED = col("human").is_in(["pass", "fail"])
 _AGREES = col("human") == col("status")
 _MOST_VERSIONS = 5
 
@@ -98,21 +97,22 @@ class Request:
 
 def calibrate(store: Store, items: Table, request: Request) -> Calibration:
     labels = records.standing(store, col("check_name") == request.check)
-    people = _people(store, items, labels, request)
-    found = Calibration(request.check, len(people.filter(_IS_SETTLED)), notes=_notes(store, people, request.check))
+    drawn = sample.random_sample(store, items, request.check)
+    people = _people(items, labels, drawn, request.by)
+    found = Calibration(request.check, len(people.filter(IS_SETTLED)), notes=_notes(store, people, request.check))
     passes, fails = people["passes"].cast(pl.Int64), people["fails"].cast(pl.Int64)
     if pairs := ((passes + fails) * (passes + fails - 1)).sum():
         found.between_people = float((passes * (passes - 1) + fails * (fails - 1)).sum()) / float(pairs)
     kept, ruled = verdicts.kept(store, request.check), []
     for version in _chosen(kept, request):
         own = kept.filter(check_version=version)
-        rows = people.filter(_IS_SETTLED).join(
+        rows = people.filter(IS_SETTLED).join(
             own.select("subject", "status", "reason"), on="subject", how="left", maintain_order="left"
         )
         fair = rows.filter(~sample.is_example(store, items, version))
         ruled.append(fair.filter(IS_RULED))
         counts = len(rows) - len(fair), len(fair) - len(ruled[-1])
-        rates = _rates(store, items, request, own)
+        rates = _rates(Corrector(store, items, request.check, version, request.width, drawn), request.selection, own)
         found.versions.append(Version(version, version == request.current, from_ns(own["kept_ns"][0]), *counts, *rates))
         ordered = ruled[-1].sort("sample", descending=True, maintain_order=True)
         for (kind, group), part in ordered.group_by("sample", "group", maintain_order=True):
@@ -133,18 +133,18 @@ def calibrate(store: Store, items: Table, request: Request) -> Calibration:
     return found
 
 
-def _people(store: Store, items: Table, labels: pl.DataFrame, request: Request) -> pl.DataFrame:
+def _people(items: Table, labels: pl.DataFrame, drawn: sample.Sample, by: str | None) -> pl.DataFrame:
     """A row for each item with a verdict."""
-    drawn = sample.random_sample(store, items, request.check)[0].drop_nulls("human").select("subject", "weight")
+    weights = drawn.rows.drop_nulls("human").select("subject", "weight")
     by_subject = subjects.followed(items, records.latest(labels)).group_by("subject")
     about = by_subject.agg(
         col("level", "service", "session_id", "session_key", "trace_id", "span_id", "outdated").last(),
         col("fields", "note").drop_nulls().last(),
     )
     rows = records.settled(labels).join(about, on="subject", maintain_order="left")
-    rows = rows.join(drawn, on="subject", how="left", maintain_order="left")
+    rows = rows.join(weights, on="subject", how="left", maintain_order="left")
     return rows.with_columns(
-        _groups(rows, request.by).alias("group"),
+        _groups(rows, by).alias("group"),
         sample=pl.when(col("weight").is_null()).then(pl.lit("other")).otherwise(pl.lit("random")),
         weight=col("weight").fill_null(1),
         item=pl.when(col("level") == "item").then(col("subject").str.strip_prefix("item:")).otherwise("session_id"),
@@ -181,17 +181,15 @@ def _chosen(kept: pl.DataFrame, request: Request) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def _rates(store: Store, items: Table, request: Request, own: pl.DataFrame) -> tuple[Rate | None, Corrected | None]:
-    corrector = Corrector(store, items, request.check, own["check_version"][0], request.width)
+def _rates(corrector: Corrector, selection: Selection, own: pl.DataFrame) -> tuple[Rate | None, Corrected | None]:
     if not own["is_imported"].any():
-        return corrector.raw(request.selection.in_window()), corrector.of_sessions(request.selection.in_window())
+        return corrector.with_raw(selection)
     # The share of an outside judge's verdicts that agree with a pass is its pass rate.
     judged = own.filter(IS_RULED).with_columns(human=pl.lit("pass"), weight=1.0, service=pl.lit(""))
     raw = share_agreeing(sample.pairs(judged))
-    drawn = random_plans(store, request.check)
-    if raw is None or corrector.drawn.is_empty():
+    if raw is None or not corrector.drawn.plans:
         return raw, None
-    is_own = any(len(judged) <= round(plan.population) for plan in drawn)
+    is_own = any(len(judged) <= round(plan.population) for plan in corrector.drawn.plans)
     return raw, corrector.of_own(raw, corrector.rows) if is_own else corrector.of_other(raw)
 
 

@@ -15,6 +15,7 @@ from spanvet.checks.sums import rate_of
 from spanvet.checks.tally import Tally
 from spanvet.labels import records, sample, subjects, verdicts
 from spanvet.labels.drawing import Plan
+from spanvet.labels.verdicts import IS_RULED, IS_SETTLED
 from spanvet.stats import ppi
 from spanvet.stats.rates import Corrected, Rate
 from spanvet.store import Store
@@ -26,7 +27,6 @@ LEAST_LABELS = 20
 WIDTH = 0.1
 _TOO_WIDE = 0.75  # the middle of such an interval would only mislead
 _NEGLIGIBLE = 0.01  # of the traffic
-IS_RULED = col("status").is_in(["pass", "fail"])
 
 
 def with_limits(rate: Rate) -> str:
@@ -52,21 +52,29 @@ def add_to(summary: Summary, store: Store, items: Table, checks: Sequence[Check]
 class Corrector:
     """For one version of one check. Each method gives None if people have labelled no random sample for the check."""
 
-    def __init__(self, store: Store, items: Table, check: str, version: str, width: float = WIDTH) -> None:
+    def __init__(
+        self,
+        store: Store,
+        items: Table,
+        check: str,
+        version: str,
+        width: float = WIDTH,
+        drawn: sample.Sample | None = None,
+    ) -> None:
         self._store, self._items, self._check, self._version, self._width = store, items, check, version, width
-        self.drawn, self._plans = sample.random_sample(store, items, check)
+        self.drawn = drawn or sample.random_sample(store, items, check)
 
     @cached_property
     def rows(self) -> pl.DataFrame:
         """The sample, without what the check ruled on in no way and so is in no rate. `status` is NULL if unjudged."""
         kept = verdicts.kept(self._store, self._check).filter(check_version=self._version)
-        rows = self.drawn.join(kept.select("subject", "status"), on="subject", how="left", maintain_order="left")
+        rows = self.drawn.rows.join(kept.select("subject", "status"), on="subject", how="left", maintain_order="left")
         # An example was as a rule chosen for being hard. To drop it would flatter the judge, and so would counting it.
         is_example = sample.is_example(self._store, self._items, self._version)
         rows = rows.with_columns(human=pl.when(~is_example).then("human"), status=col("status").replace("error", None))
         return rows.filter(IS_RULED | col("status").is_null())
 
-    def _tally(self, among: Selection | pl.Expr, part: pl.Expr | None = None) -> Tally:
+    def _tally(self, among: Selection | pl.Expr, part: pl.Expr) -> Tally:
         return Tally(self._store, self._items, {self._check: self._version}, among, part)
 
     def _stands_for_its_frame(self, plan: Plan) -> bool:
@@ -76,20 +84,19 @@ class Corrector:
         noise = math.sqrt(max(squares - now, 0) + plan.population_variance)
         return bool(now <= plan.population * (1 + 2 * _NEGLIGIBLE) + 3 * noise)
 
-    def raw(self, among: Selection | pl.Expr) -> Rate | None:
-        """The check's own rate in the stored sessions that a selection, or an expression on session items, picks."""
-        return _rate(self._tally(among).of_checks())
-
     def of_sessions(self, among: Selection | pl.Expr) -> Corrected | None:
-        """For the same sessions as `raw`."""
-        if not self._plans:
-            return None
-        frames = [plan.holds() for plan in self._plans if self._stands_for_its_frame(plan)]
+        """For the stored sessions that a selection, or an expression on session items, picks."""
+        return self.with_raw(among)[1] if self.drawn.plans else None
+
+    def with_raw(self, among: Selection | pl.Expr) -> tuple[Rate | None, Corrected | None]:
+        """The check's own rate in those sessions, which needs no labels, and the corrected one."""
+        frames = [plan.holds() for plan in self.drawn.plans if self._stands_for_its_frame(plan)]
         is_framed = pl.any_horizontal(pl.lit(False), *frames)
-        tally = self._tally(among, is_framed)
+        raw = _rate((tally := self._tally(among, is_framed)).of_checks())
+        return raw, self._of_tally(tally, raw, among, is_framed) if raw and self.drawn.plans else None
+
+    def _of_tally(self, tally: Tally, raw: Rate, among: Selection | pl.Expr, is_framed: pl.Expr) -> Corrected | None:
         scored, inside, outside = (tally.of_checks(part=part) for part in (None, True, False))
-        if (raw := _rate(scored)) is None:
-            return None
         where = among.in_window() if isinstance(among, Selection) else among
         labelled = subjects.of_sessions(self._items, self.rows["session_key"]).filter(col("item") == "session")
         near = self.rows.join(labelled.filter(where, is_framed).select("session_key").collect(), "session_key", "semi")
@@ -110,7 +117,7 @@ class Corrector:
 
     def of_other(self, raw: Rate, ruled: float = 1) -> Corrected | None:
         """For other traffic, such as a test run. Only the share `ruled` of it can pass, and `raw` is of that."""
-        if not self._plans:
+        if not self.drawn.plans:
             return None
         rate = _estimate(self.rows, raw, is_own=False) if _settled(self.rows) >= LEAST_LABELS else None
         return self._worded(
@@ -149,7 +156,7 @@ class Corrector:
 
 
 def _settled(rows: pl.DataFrame) -> int:
-    return len(rows.filter(IS_RULED, col("human").is_in(["pass", "fail"])))
+    return len(rows.filter(IS_RULED, IS_SETTLED))
 
 
 def _rate(sums: pl.DataFrame) -> Rate | None:

@@ -10,9 +10,11 @@ import numpy as np
 import polars as pl
 
 from spanvet.checks.engine import Selection
+from spanvet.checks.pieces import chunks
 from spanvet.errors import SpanvetError
 from spanvet.labels import records, subjects, verdicts
 from spanvet.labels.records import FEEDBACK, OVERALL
+from spanvet.labels.verdicts import IS_RULED
 from spanvet.store import Store, by_session
 from spanvet.store.table import Table
 
@@ -71,9 +73,9 @@ def save(store: Store, plan: Plan, chosen: pl.DataFrame) -> Plan:
 
 
 def candidates(items: Table, level: str, selection: Selection) -> pl.DataFrame:
-    """The subjects in the selected sessions. A file has whole sessions, so one is read at a time."""
+    """The subjects in the selected sessions. A file has whole sessions, so a few are read at a time."""
     found = []
-    for files in [[file] for file in items.files] or [[]]:
+    for files in list(chunks(list(filter(selection.overlaps, items.files)), with_text=False)) or [[]]:
         part = by_session.scan(items, files)
         chosen = part.filter(selection.in_window()).select("session_key")
         found.append(subjects.at_level(part, level).join(chosen, on="session_key", how="semi").collect())
@@ -82,11 +84,13 @@ def candidates(items: Table, level: str, selection: Selection) -> pl.DataFrame:
 
 def draw(store: Store, items: Table, plan: Plan, version: str | None, among: pl.DataFrame, seed: int | None) -> Plan:
     """Takes up to `plan.size` of the subjects `among`, in random order. `version` is the check's, if it is known."""
-    scores = verdicts.scores_on(store, among, None if plan.check == OVERALL else [plan.check])
+    is_overall = plan.check == OVERALL
+    scored = among.clear() if is_overall and plan.kind == "random" else among
+    scores = verdicts.scores_on(store, scored, None if is_overall else [plan.check], with_reasons=False)
     scores = scores.filter(version is None or col("check_version") == version).unique(["check_name", "subject"])
     if plan.kind == "random":
         # A pass rate is about the subjects that passed or failed, so the labels are spent on those.
-        decided = scores.filter(col("status").is_in(["pass", "fail"]), plan.check != OVERALL)
+        decided = scores.filter(IS_RULED)
         pool = (among if decided.is_empty() else decided).drop_nulls("weight")
     else:
         pool = among.filter(col("subject").is_in(_notable(store, among, scores, plan).implode()))
@@ -119,8 +123,7 @@ def _notable(store: Store, among: pl.DataFrame, scores: pl.DataFrame, plan: Plan
     if plan.kind == "failures":
         failed = pl.concat([scores.filter(status="fail")["subject"], thumbs.filter(verdict="fail")["subject"]])
         return failed.filter(~failed.is_in(people["subject"].implode()))
-    judged = scores.filter(col("status").is_in(["pass", "fail"]))
-    judged = judged.group_by("subject").agg(col("status").min())  # without a check: fail if any did
+    judged = scores.filter(IS_RULED).group_by("subject").agg(col("status").min())  # without a check: fail if any did
     others = pl.concat(
         [
             people.select("subject", verdict="human").filter(records.IS_DECIDED),

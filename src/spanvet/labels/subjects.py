@@ -12,6 +12,7 @@ from typing import Any
 import polars as pl
 
 from spanvet.errors import SpanvetError
+from spanvet.labels.records import FEEDBACK
 from spanvet.store import by_session
 from spanvet.store.table import Table
 
@@ -56,10 +57,10 @@ def located(table: Table, stored: pl.DataFrame) -> pl.DataFrame:
     One whose spans are not in the store has no row.
     """
     wanted = stored.select("level", "trace_key", was="subject").drop_nulls().unique()
-    traces = by_session.scan(table, by_session.holding(table, "trace_key", wanted["trace_key"]))
-    traces = traces.filter(col("item") == "trace", col("trace_key").is_in(wanted["trace_key"].implode()))
+    files = by_session.scan(table, by_session.holding(table, "trace_key", wanted["trace_key"]))
+    traces = files.filter(col("item") == "trace", col("trace_key").is_in(wanted["trace_key"].implode()))
     homes = wanted.join(traces.select("trace_key", "session_key", "turn").collect(), on="trace_key")
-    items = of_sessions(table, homes["session_key"]).select(_READ).collect().lazy()
+    items = files.filter(col("session_key").is_in(homes["session_key"].implode())).select(_READ).collect().lazy()
     keys = {"session": ["session_key"], "trace": ["session_key", "turn"], "step": ["subject"]}
     found = (
         homes.lazy()
@@ -73,13 +74,19 @@ def located(table: Table, stored: pl.DataFrame) -> pl.DataFrame:
     return pl.concat(found).collect()
 
 
+def is_named(ids: list[str]) -> pl.Expr:
+    """On items, by the ids of sessions or traces."""
+    return col("session_id").is_in(ids) | col("trace_id").is_in([wanted.lower() for wanted in ids])
+
+
 class Finder:
     """Looks up subjects by the ids that people know. It reads the store once for all `ids`."""
 
     def __init__(self, table: Table, ids: list[str]) -> None:
         traces = by_session.scan(table, table.files).filter(col("item") == "trace", ~col("hidden"))
-        is_named = col("session_id").is_in(ids) | col("trace_id").is_in([wanted.lower() for wanted in ids])
-        named = traces.filter(is_named).select("session_key", "service", "session_id", "trace_id", "turn").collect()
+        named = (
+            traces.filter(is_named(ids)).select("session_key", "service", "session_id", "trace_id", "turn").collect()
+        )
         self._by_session = named.unique("session_key").rows_by_key("session_id", named=True)
         self._by_trace = named.rows_by_key("trace_id", named=True)
         self._items = of_sessions(table, named["session_key"]).select(_READ).collect()
@@ -143,5 +150,5 @@ def followed(table: Table, labels: pl.DataFrame) -> pl.DataFrame:
     return labels.join(now, on="subject", how="left", maintain_order="left").with_columns(
         session_id=pl.coalesce("home", "session_id"),
         service=pl.coalesce("its_service", "service"),
-        outdated=((col("now") != col("subject")) & (col("source") != "feedback")).fill_null(False),
+        outdated=((col("now") != col("subject")) & (col("source") != FEEDBACK)).fill_null(False),
     )

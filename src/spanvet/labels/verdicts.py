@@ -13,6 +13,8 @@ from spanvet.store.table import Table
 
 col = pl.col
 _KEY = ["check_name", "check_version", "subject"]
+IS_RULED = col("status").is_in(["pass", "fail"])  # by the check
+IS_SETTLED = col("human").is_in(["pass", "fail"])  # by people
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,17 @@ class Verdict:
     reason: str | None
 
 
-def scores_on(store: Store, found: pl.DataFrame, checks: list[str] | None = None) -> pl.DataFrame:
+def scores_on(
+    store: Store, found: pl.DataFrame, checks: list[str] | None = None, *, with_reasons: bool = True
+) -> pl.DataFrame:
     """The current scores of subjects from `subjects.at_level`. `weight` is the score's."""
     scores = by_session.scan(
         store.scores, by_session.holding(store.scores.refresh(), "session_key", found["session_key"])
     )
     scores = scores.filter(col("status").is_not_null(), checks is None or col("check_name").is_in(checks))
     key = ["fingerprint", "level", "of_trace", "step"]
-    scores = scores.select(*_KEY[:2], "status", "reason", "weight", "case_id", *key[:2], "step", of_trace="trace_id")
+    read = ["check_name", "check_version", "status", "weight", "case_id", *["reason"] * with_reasons]
+    scores = scores.select(*read, "fingerprint", "level", "step", of_trace="trace_id")
     found = found.drop("weight").with_columns(of_trace=pl.when(col("level") != "session").then("trace_id"))
     # A session of real traffic may be named by a case too, which may have other checks under the same names.
     is_own = col("case_id").is_null() | col("run_id").is_not_null()

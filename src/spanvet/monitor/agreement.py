@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import polars as pl
 
 from spanvet.checks.base import Check
-from spanvet.labels.correction import IS_RULED, LEAST_LABELS, Corrector
+from spanvet.labels.correction import LEAST_LABELS, Corrector
+from spanvet.labels.verdicts import IS_RULED, IS_SETTLED
 from spanvet.monitor import report_words as words
 from spanvet.monitor.metrics import HOUR_NS
 from spanvet.monitor.report import Alarm, Example, Metric, Point
@@ -30,7 +31,7 @@ def watch(
 ) -> tuple[Metric, list[Alarm]] | None:
     """Goes by when the labelled `sessions` ended. `accepted` is as `drift_state.accepted` gives it."""
     labelled = (
-        corrector.rows.filter(IS_RULED, col("human").is_in(["pass", "fail"]))
+        corrector.rows.filter(IS_RULED, IS_SETTLED)
         .group_by("session_key", "session_id")
         .agg(col("weight").mean(), agrees=(col("human") == col("status")).mean())
         .join(sessions.select("session_key", "end_ns"), on="session_key")

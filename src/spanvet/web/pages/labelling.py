@@ -19,9 +19,8 @@ from spanvet.config import Config
 from spanvet.errors import SpanvetError
 from spanvet.labelling import Labels
 from spanvet.labels import calibration, correction, drawing, modes
-from spanvet.labels.queue import Item
-from spanvet.labels.records import OVERALL
-from spanvet.labels.sitting import Sitting
+from spanvet.labels.queue import Item, Queue
+from spanvet.labels.records import FEEDBACK, OVERALL
 from spanvet.store import Store
 from spanvet.store.table import Table
 from spanvet.web import transcript
@@ -41,13 +40,13 @@ class _Desk:
 
     store: Store
     lock: threading.RLock = field(default_factory=threading.RLock)
-    sittings: dict[tuple[str, str], Sitting] = field(default_factory=dict)
+    sittings: dict[tuple[str, str], Queue] = field(default_factory=dict)
     last_order: object = None
     last_order_at: float = 0
 
-    def sitting(self, plan: drawing.Plan, labeller: str) -> Sitting:
+    def sitting(self, plan: drawing.Plan, labeller: str) -> Queue:
         key = plan.queue_id, labeller
-        self.sittings[key] = self.sittings.pop(key) if key in self.sittings else Sitting(self.store, plan, labeller)
+        self.sittings[key] = self.sittings.pop(key) if key in self.sittings else Queue(self.store, plan, labeller)
         if len(self.sittings) > _KEPT_SITTINGS:
             del self.sittings[next(iter(self.sittings))]
         return self.sittings[key]
@@ -85,7 +84,7 @@ def labeller_of(visit: Visit) -> str:
 
 
 @contextmanager
-def _sitting(visit: Visit) -> Iterator[Sitting]:
+def _sitting(visit: Visit) -> Iterator[Queue]:
     """A form names its labeller, so that an answer that is sent late is still theirs."""
     name = visit.query.get("queue", "")
     if (plan := drawing.plans(visit.store).get(name)) is None:
@@ -149,7 +148,7 @@ def rename(visit: Visit) -> Response:
     return response
 
 
-def _shown(visit: Visit, sitting: Sitting, item: Item | None) -> dict[str, Any]:
+def _shown(visit: Visit, sitting: Queue, item: Item | None) -> dict[str, Any]:
     """No check's verdict is drawn until this person has said pass or fail in a queue."""
     if item is None:
         return {"item": None}
@@ -171,7 +170,7 @@ def _shown(visit: Visit, sitting: Sitting, item: Item | None) -> dict[str, Any]:
     }
 
 
-def _standing(sitting: Sitting) -> dict[str, Any]:
+def _standing(sitting: Queue) -> dict[str, Any]:
     return {"queue": sitting, "progress": sitting.progress(), "last": sitting.last_answer()}
 
 
@@ -189,7 +188,7 @@ def queue(visit: Visit) -> Response:
 def ahead(visit: Visit) -> Response:
     held = [_whole(visit, "held", text) for text in visit.form.getlist("held")[-_MOST_HELD:]]
     with _sitting(visit) as sitting:
-        values = _shown(visit, sitting, sitting.ahead(held))
+        values = _shown(visit, sitting, sitting.next(held))
     return visit.render("label_item.html", queue=sitting, **values)
 
 
@@ -197,7 +196,7 @@ def answer(visit: Visit) -> Response:
     form = visit.form
     with _sitting(visit) as sitting:
         said = form.get("verdict", ""), form.get("note", "").replace("\r\n", "\n"), form.getlist("modes")
-        sitting.answer_once(_whole(visit, "position"), form.get("subject", ""), *said)
+        sitting.answer(_whole(visit, "position"), *said, subject=form.get("subject", ""))
         if "part" in form:
             return visit.render("label_standing.html", **_standing(sitting))
     return visit.redirect(url("/label/queue", queue=sitting.name))
@@ -229,7 +228,7 @@ def findings(visit: Visit) -> Response:
     state = visit.store.judged.changed_at(), repr(visit.store.read_state("modes"))
     with _desk(visit, "agreement" if is_whole else "modes") as desk:
         values = data.remember(("findings", name, is_whole, state), lambda: work_out(desk.store))
-    checks = sorted({name, *data.labels.filter(data.labels["source"] != "feedback")["check_name"]})
+    checks = sorted({name, *data.labels.filter(data.labels["source"] != FEEDBACK)["check_name"]})
     values = values | {"is_waiting": has_agreement and not is_whole}
     return visit.render("label_findings.html", check=name, checks=checks, enough=modes.SATURATED_AFTER, **values)
 
