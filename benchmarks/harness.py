@@ -104,7 +104,7 @@ class Watched:
             with contextlib.suppress(psutil.Error, OSError):
                 own_peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())
                 self.peak_mb = max(self.peak_mb, self.memory_mb(), int(own_peak[1]) * 1.024e-3 if own_peak else 0)
-            time.sleep(0.25)
+            time.sleep(0.05 if time.perf_counter() - self.began < 3 else 0.25)  # a short command's peak must be seen
 
     def memory_mb(self):
         return sum(member.memory_info().rss for member in [self._tree, *self._tree.children(recursive=True)]) / 1e6
