@@ -32,6 +32,7 @@ _COMMANDS = {
     "label": "label",
     "calibrate": "calibrate",
     "suggest": "suggest",
+    "redact": "redact",
     "upkeep": "upkeep",
     "forget": "forget",
     "backup": "backup",
