@@ -78,7 +78,7 @@ class Given(Check):
         return verdicts(scope.subjects, pl.lit(self.outcome), pl.lit(self.reason))
 
 
-def changed(check: Check, **settings: Any) -> Check:
+def changed(check: Check, /, **settings: Any) -> Check:
     copy = check.model_copy(update=settings)
     vars(copy).pop("version", None)
     return copy

@@ -6,10 +6,12 @@ Each evaluation has a fixed cost, which a thousand cases with a phrase of their 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import polars as pl
 
+from spanvet.checks.actions.calls import arguments, difference
+from spanvet.checks.actions.counts import CallRule
 from spanvet.checks.actions.trajectory import CallSequence
 from spanvet.checks.base import Check
 from spanvet.checks.of_cases import ByWording, changed
@@ -39,26 +41,33 @@ def _settings(check: Check) -> dict[str, object]:
     return {name: getattr(check, name) for name in names}
 
 
-def _only_reads(check: Check) -> bool:
-    return isinstance(check, TextRule) and type(check).evaluate is TextRule.evaluate and not check.parts()
+def _joint_type(check: Check) -> type[Check] | None:
+    """What can evaluate this check together with others of its form, given them as `rules` by session."""
+    if check.parts():
+        return None
+    if isinstance(check, TextRule) and type(check).evaluate is TextRule.evaluate:
+        return _EachOwnText
+    return (
+        _EachOwnSequence if isinstance(check, CallSequence) else _EachOwnArgs if isinstance(check, CallRule) else None
+    )
 
 
-def _only_lists_calls(check: Check) -> TypeGuard[CallSequence]:
-    return isinstance(check, CallSequence) and not check.parts()
+def _shared(check: Check, joint: type[Check]) -> dict[str, Any]:
+    return {name: getattr(check, name) for name in joint.model_fields if name != "rules"} | {"layer": check.own_layer}
 
 
 def _form(check: Check) -> Hashable:
-    if _only_reads(check):
-        return type(check), check.own_layer, repr([getattr(check, n) for n in TextRule.model_fields])
-    if _only_lists_calls(check):
-        return check.wanted().match, repr([getattr(check, name) for name in CallSequence.model_fields])
+    if joint := _joint_type(check):
+        if isinstance(check, CallRule):
+            return repr(_settings(check) | {"args": None, "args_match": None})
+        return type(check), repr(_shared(check, joint)), isinstance(check, CallSequence) and check.wanted().match
     if not check.parts() or check.own_layer == "judge" or check.depends_on():
         return check.version
     settings = (value if isinstance(value, list) else [value] for value in _settings(check).values())
     return type(check), *(tuple(_form(one) if isinstance(one, Check) else repr(one) for one in s) for s in settings)
 
 
-class _EachOwnRule(TextRule):
+class _EachOwnText(TextRule):
     """Reads each session's texts by that session's rule. All else about the rules is the same."""
 
     rules: dict[int, TextRule]
@@ -78,7 +87,7 @@ class _EachOwnRule(TextRule):
         return pl.concat(found or [self._first.read(texts, scope)], how="diagonal_relaxed", rechunk=True)
 
 
-class _EachOwnCalls(CallSequence):
+class _EachOwnSequence(CallSequence):
     """Holds each session's calls against those that its own check lists."""
 
     rules: dict[int, CallSequence]
@@ -88,14 +97,29 @@ class _EachOwnCalls(CallSequence):
         return self.matched(scope, [rule.wanted() for rule in self.rules.values()], plan)
 
 
+class _EachOwnArgs(Check):
+    """Looks in each session for the arguments that its own rule gives. All else about the rules is the same."""
+
+    rules: dict[int, CallRule]
+
+    def evaluate(self, scope: Scope) -> pl.DataFrame:
+        rules = {subject: self.rules[key] for subject, key in scope.subjects.select("subject", "session_key").rows()}
+        matchers, first = {subject: rule.matcher() for subject, rule in rules.items()}, next(iter(rules.values()))
+
+        def compare(calls: pl.DataFrame) -> pl.Series:
+            given = ((matchers[subject], text) for subject, text in calls.select("subject", "input").rows())
+            return pl.Series([difference(own, arguments(text)) if own else "" for own, text in given], dtype=pl.String)
+
+        described = pl.col("subject").replace_strict({subject: rule.described() for subject, rule in rules.items()})
+        return first.decide(scope, first.among(first.calls(scope), compare), described)
+
+
 def _merged(by_session: Mapping[int, Check]) -> Check:
     first = next(iter(by_session.values()))
     if all(check.version == first.version for check in by_session.values()):
         return first
-    if _only_reads(first) or _only_lists_calls(first):
-        merged = _EachOwnRule if isinstance(first, TextRule) else _EachOwnCalls
-        shared = {name: getattr(first, name) for name in merged.model_fields if name != "rules"}
-        return merged.model_construct(**shared | {"layer": first.own_layer, "rules": by_session})
+    if joint := _joint_type(first):
+        return joint.model_construct(**_shared(first, joint), rules=by_session)
     settings: dict[str, object] = {}
     if isinstance(first, ByWording):
         settings["gold_by_session"] = _each(by_session, "gold")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -84,11 +84,16 @@ class ExpectedCall(Settings):
         has_args = self.args and self.args_match != "ignore"
         return f"{outcome}{either(self.tool)}" + (f" with {values.shown(self.args)}" if has_args else "")
 
-    def among(self, calls: pl.DataFrame) -> pl.DataFrame:
-        """The calls of this tool. `fits` is whether each is such a call, and `problem` says why not."""
+    def among(self, calls: pl.DataFrame, compare: Callable[[pl.DataFrame], pl.Series] | None = None) -> pl.DataFrame:
+        """The calls of this tool. `fits` is whether each is such a call, and `problem` says why not.
+
+        `compare` gives the `difference` of each call's arguments, where they are not to be held against `args`.
+        """
         calls = calls.filter(named(col("name"), self.tool))
         problem = pl.lit("")
-        if matcher := self.matcher():
+        if compare:
+            problem = pl.lit(compare(calls))
+        elif matcher := self.matcher():
             problem = pl.lit(values.by_distinct(calls["input"], lambda text: difference(matcher, arguments(text))))
         if self.failed is not None:
             wrong = pl.lit("it succeeded" if self.failed else "it failed")

@@ -22,9 +22,23 @@ def _wanted(least: int, most: int | None) -> str:
     return f"{least} to {most}" if least else f"at most {most}"
 
 
-class _Counted(OneTool):
-    def _count(self, scope: Scope, least: int, most: int | None) -> pl.DataFrame:
-        calls = self.among(self.calls(scope)).with_columns(fits=col("fits") & col("counts"))
+class CallRule(OneTool):
+    """The base of the checks that need only know which calls fit."""
+
+    def evaluate(self, scope: Scope) -> pl.DataFrame:
+        return self.decide(scope, self.among(self.calls(scope)), pl.lit(self.described()))
+
+    def decide(self, scope: Scope, calls: pl.DataFrame, described: pl.Expr) -> pl.DataFrame:
+        """The verdicts. `calls` come from `among`, and `described` words the call that a subject is to have."""
+        raise NotImplementedError
+
+
+class _Counted(CallRule):
+    def bounds(self) -> tuple[int, int | None]:
+        raise NotImplementedError
+
+    def decide(self, scope: Scope, calls: pl.DataFrame, described: pl.Expr) -> pl.DataFrame:
+        (least, most), calls = self.bounds(), calls.with_columns(fits=col("fits") & col("counts"))
         near_miss = pl.when(~col("fits")).then(pl.format("; in call {}, {}", "position", "problem"))
         found = (
             calls.with_columns(near_miss=near_miss, span_id=pl.when(col("fits").fill_null(True)).then("span_id"))
@@ -43,7 +57,7 @@ class _Counted(OneTool):
             pl.when(too_many | (sure + unsure < least)).then(False).when((sure >= least) & ~may_be_too_many).then(True)
         )
         reason = pl.concat_str(
-            pl.lit(self.described()),
+            described,
             pl.when(sure == 0).then(pl.lit(" was not called")).otherwise(" was called " + times(sure)),
             pl.when(holds.ne_missing(True)).then(pl.lit(f", expected {_wanted(least, most)}")),
             pl.when(holds.is_null())
@@ -76,10 +90,10 @@ class ToolCalled(_Counted):
             raise ValueError("`min_times: 0` always holds; add `max_times`")
         return self
 
-    def evaluate(self, scope: Scope) -> pl.DataFrame:
+    def bounds(self) -> tuple[int, int | None]:
         if self.times is not None:
-            return self._count(scope, self.times, self.times)
-        return self._count(scope, self.min_times or int(self.max_times is None), self.max_times)
+            return self.times, self.times
+        return self.min_times or int(self.max_times is None), self.max_times
 
 
 class ToolNotCalled(_Counted):
@@ -87,11 +101,11 @@ class ToolNotCalled(_Counted):
 
     type: Literal["tool_not_called"] = "tool_not_called"
 
-    def evaluate(self, scope: Scope) -> pl.DataFrame:
-        return self._count(scope, 0, 0)
+    def bounds(self) -> tuple[int, int | None]:
+        return 0, 0
 
 
-class ToolArgs(OneTool):
+class ToolArgs(CallRule):
     """Each call of a tool has these arguments. It passes if the tool is not called."""
 
     type: Literal["tool_args"] = "tool_args"
@@ -104,8 +118,8 @@ class ToolArgs(OneTool):
             raise ValueError("any arguments would pass; say in `args` what they must be")
         return self
 
-    def evaluate(self, scope: Scope) -> pl.DataFrame:
-        judged = self.among(self.calls(scope)).rename({"fits": "obeys"})
+    def decide(self, scope: Scope, calls: pl.DataFrame, described: pl.Expr) -> pl.DataFrame:
+        judged = calls.rename({"fits": "obeys"})
         fault = pl.format("{}: {}", label(), col("problem").fill_null(UNSURE))
         return self.each_call(scope, judged, fault, f"no call of {either(self.tool)} has other arguments", firm=True)
 
