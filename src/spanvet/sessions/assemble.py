@@ -222,7 +222,7 @@ def _fingerprints(items: pl.DataFrame) -> pl.DataFrame:
         *("service", "session_id", "trace_id", "span_id", "start_ns", "end_ns", "kind", "name", "agent", "model"),
         *("failed", "complete", "tools_known", "truncated", "requested_by", "attributes", *_TOTALS, "input", "output"),
     ]
-    known = pl.sum_horizontal(col(name).is_not_null().cast(pl.Int32) * 2**bit for bit, name in enumerate(facts))
+    known = pl.Series(sum(items[name].is_not_null().to_numpy() * 2**bit for bit, name in enumerate(facts)))
     lines = (
         items.select("session_key", "hidden", line=pl.concat_str(known, *facts, separator="\x1f", ignore_nulls=True))
         .filter(~col("hidden"))

@@ -1,4 +1,4 @@
-"""Column operations that Polars has too, but at a price: it copies long texts, and takes a window's groups one by one."""
+"""Quicker forms of some operations: Polars' own copy long texts, or take a window's groups one by one."""
 
 from __future__ import annotations
 
@@ -23,6 +23,12 @@ def first_text(*options: str | pl.Expr) -> pl.Expr:
         return chosen.alias(columns[0].name)
 
     return pl.map_batches(options, choose, pl.String)
+
+
+def per_distinct(values: pl.Series, convert: pl.Expr) -> pl.Series:
+    """Converts each distinct value once. `convert` reads them as `pl.first()`."""
+    distinct = values.unique()
+    return values.replace_strict(distinct, distinct.to_frame().select(convert).to_series())
 
 
 def spread(values: pl.Series, rows: pl.Series, length: int) -> pl.Series:

@@ -84,10 +84,10 @@ def _join(
             known.filter(_among("trace_key", arrived) | has_changed).collect(),
         )
     )
-    old_files = by_session.holding(table, "session_key", changes["session_key"])
-    stored = by_session.scan(table, old_files).collect()
-    is_affected = _among("session_key", changes["session_key"])
-    siblings = stored.filter(is_affected & (col("item") == "trace") & ~_among("trace_key", arrived))
+    affected = changes["session_key"].unique()
+    holding = by_session.scan(table, by_session.holding(table, "session_key", affected))
+    stored = holding.filter(_among("session_key", affected)).collect()
+    siblings = stored.filter((col("item") == "trace") & ~_among("trace_key", arrived))
 
     # A trace's stored texts leave out what earlier traces had, so a change before it means reading it again.
     later = siblings.join(changes.group_by("session_key").agg(changed_ns=col("start_ns").min()), on="session_key")
@@ -95,9 +95,9 @@ def _join(
     if len(later_keys):
         fresh = pl.concat([fresh, _read_traces(store, table, settings, later_keys, reach, [])])
     still_repeated = siblings.filter("hidden", col("shape") == "call", ~_among("trace_key", weighed))["trace_key"]
-    unchanged = stored.filter(is_affected & ~_among("trace_key", pl.concat([arrived, later_keys])))
+    unchanged = stored.filter(~_among("trace_key", pl.concat([arrived, later_keys])))
     rebuilt = assemble.sessions(pl.concat([unchanged, fresh]), pl.concat([repeated, still_repeated]), table.version + 1)
-    by_session.swap(table, old_files, pl.concat([stored.filter(~is_affected), rebuilt]), reach)
+    by_session.replace(table, affected, rebuilt, reach)
 
 
 def _read_traces(

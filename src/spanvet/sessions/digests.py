@@ -29,9 +29,8 @@ def of(texts: pl.Series) -> pl.Series:
 
 def tool_sets(spans: pl.DataFrame, recorded: Recorded) -> pl.DataFrame:
     """For each trace whose models were offered tools, the digest of their definitions."""
-    keys = pl.Series(recorded.keys, dtype=pl.String)
     offered = (
-        recorded.attributes.filter(col("key").is_in(keys.filter(keys.str.contains(_OFFERED)).implode()))
+        recorded.matching(_OFFERED)
         .join(spans.select("span", "trace"), on="span")
         .group_by("trace")
         .agg(col("value").unique().sort().str.join("\n"))

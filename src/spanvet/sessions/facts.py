@@ -201,10 +201,9 @@ def _implied_kind(declared: pl.Series) -> pl.Expr:
 
 def _own_attributes(spans: pl.DataFrame, recorded: Recorded) -> pl.DataFrame:
     """For each trace, the short attributes of its root and its steps as JSON. The outermost span's value counts."""
-    keys = pl.Series(recorded.keys, dtype=pl.String)
     carriers = spans.filter(col("kind").is_not_null() | (col("depth") == 0)).select("span", "trace", "depth")
     return (
-        recorded.attributes.filter(col("key").is_in(keys.filter(~keys.str.contains(_CONVENTIONS)).implode()))
+        recorded.matching(_CONVENTIONS, invert=True)
         .filter(col("value").str.len_bytes() <= 256)
         .join(carriers, on="span")
         .sort("depth", "span", maintain_order=True)

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import duckdb
 import polars as pl
+import pyarrow as pa
 
 from spanvet.sessions.columns import first_text
 from spanvet.store.sql import memory_database
@@ -21,13 +22,17 @@ def _database() -> duckdb.DuckDBPyConnection:
 
 
 def _apply(documents: pl.Series, sql: str) -> pl.Series:
-    table = documents.alias("doc").to_frame().to_arrow(compat_level=pl.CompatLevel.newest())
     with _database().cursor() as cursor:
-        rows = cursor.from_arrow(table)
+
+        def select(check: str | None) -> pa.Table:
+            # Given a table in place of a bare stream, DuckDB would start PyArrow's scanner and its threads.
+            rows = cursor.from_arrow(documents.to_frame("doc").__arrow_c_stream__())
+            return (rows.select(check) if check else rows).select(sql).to_arrow_table()
+
         try:
-            result = rows.select(sql).to_arrow_table()
+            result = select(None)
         except duckdb.InvalidInputException:  # checking first would parse everything twice
-            result = rows.select("CASE WHEN json_valid(doc) THEN doc END AS doc").select(sql).to_arrow_table()
+            result = select("CASE WHEN json_valid(doc) THEN doc END AS doc")
     return cast(pl.DataFrame, pl.from_arrow(result)).to_series().alias(documents.name)
 
 

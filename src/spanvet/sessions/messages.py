@@ -6,12 +6,13 @@ They differ in the names of their fields more than in structure, so one reading 
 
 from __future__ import annotations
 
+import re
 from typing import Any, Literal
 
 import polars as pl
 
 from spanvet.sessions import jsons
-from spanvet.sessions.columns import first_text
+from spanvet.sessions.columns import first_text, per_distinct
 
 Side = Literal["input", "output"]
 col = pl.col
@@ -85,6 +86,7 @@ _RESULT_TYPES = [
     "function_call_output",
     "server_tool_call_response",
 ]
+_START = rf'^\[(\{{"(?:lc|{"|".join(_MESSAGE)})": ?)'
 _LISTS_RESULTS = r'"(tool_call_response|tool-result|toolResult|function_?[rR]esponse)"'
 
 PARTS = pl.Schema(
@@ -99,7 +101,7 @@ PARTS = pl.Schema(
         "failed": pl.Boolean,
     }
 )
-_READ_PARTS = pl.Schema({"key": pl.UInt32, **dict(list(PARTS.items())[2:])})
+_READ_PARTS = pl.Schema({"message": pl.UInt32, **{name: PARTS[name] for name in PARTS.names()[2:]}})
 
 
 def read(documents: pl.Series, side: Side) -> pl.DataFrame:
@@ -111,47 +113,50 @@ def read(documents: pl.Series, side: Side) -> pl.DataFrame:
     if lists.is_empty():
         return PARTS.to_frame()
     pieces, messages = _messages(lists)
-    parts = _parts(messages.drop("key", "nth").with_row_index("key")).sort("key", maintain_order=True)
-    parts = messages.select("key", "nth")[parts["key"]].hstack(parts.drop("key"))
+    parts = _parts(messages.drop("piece").with_row_index("message")).sort("message", maintain_order=True)
     return (
-        pieces.select("doc", "key", piece=pl.int_range(pl.len()))
-        .join(parts, on="key", maintain_order="left_right")
+        pieces.select("doc", "piece", place=pl.int_range(pl.len()))
+        .join(parts.with_columns(messages["piece"].gather(parts["message"])), on="piece", maintain_order="left_right")
         .with_columns(
             col("role").fill_null("user" if side == "input" else "assistant"),
-            index=col("piece") * len(messages) + col("nth"),
+            index=col("place") * len(messages) + col("message"),
         )
         .select(PARTS.names())
     )
 
 
 def _messages(lists: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The lists' pieces (`doc`, `key`), and the fields of the messages in each distinct piece.
+    """The lists' pieces (`doc`, and a hash as `piece`), and the fields of the messages in each distinct piece.
 
     Each call repeats the history, so lists are cut apart before they are parsed, wherever another message seems to
     begin as the first does. If all of a list's pieces are JSON then the cuts were right; else it is parsed whole.
     """
     json, start = col("json"), col("start")
     lists = lists.with_row_index("list").with_columns(
-        start=pl.when(json.str.ends_with("}]")).then(json.str.extract(r'^\[(\{"[a-z_]+": ?)'))
+        start=pl.when(json.str.ends_with("}]")).then(json.str.extract(_START))
     )
-    gap = pl.when(start.str.ends_with(" ")).then(pl.lit("}, ")).otherwise(pl.lit("},"))
     inside = json.str.slice(start.str.len_bytes() + 1).str.head(-2)
-    pieces = lists.drop_nulls("start").with_columns(json=inside.str.split(gap + start)).explode("json")
-    pieces = pieces.with_columns(key=json.hash() ^ start.hash(1))
+    cut = [
+        lists.filter(start == text)
+        .with_columns(inside.str.split(r"\}, ?" + re.escape(text), literal=False))
+        .explode("json")
+        for text in lists["start"].drop_nulls().unique()
+    ]
+    pieces = pl.concat([lists.clear(), *cut]).with_columns(piece=json.hash() ^ start.hash(1))
     parsed = _parsed(pieces, pl.concat_str(pl.lit("["), start, json, pl.lit("}]")))
-    miscut = pieces.join(parsed.filter(col("messages").is_null()), on="key", how="semi")["list"].implode()
-    whole = lists.filter(start.is_null() | col("list").is_in(miscut)).with_columns(key=json.hash())
+    miscut = pieces.join(parsed.filter(col("messages").is_null()), on="piece", how="semi")["list"].implode()
+    whole = lists.filter(start.is_null() | col("list").is_in(miscut)).with_columns(piece=json.hash())
     if not whole.is_empty():
-        pieces = pl.concat([pieces.filter(~col("list").is_in(miscut)), whole]).sort("list", maintain_order=True)
+        pieces = pl.concat([pieces.filter(~col("list").is_in(miscut)), whole])
         parsed = pl.concat([parsed, _parsed(whole, json)])
-    messages = parsed.select("key", "messages").explode("messages").unnest("messages")
+    messages = parsed.select("piece", "messages").explode("messages").unnest("messages")
     # A message with no role may be a part by itself, to be read again as one.
     unparsed = jsons.shaped(parsed["json"], ["JSON"]).explode() if messages["role"].has_nulls() else None
-    return pieces, messages.with_columns(nth=pl.int_range(pl.len()), json=pl.lit(unparsed, pl.String))
+    return pieces.sort("list", maintain_order=True), messages.with_columns(json=pl.lit(unparsed, pl.String))
 
 
 def _parsed(pieces: pl.DataFrame, json: pl.Expr) -> pl.DataFrame:
-    distinct = pieces.filter(col("key").is_first_distinct()).select("key", json=json)
+    distinct = pieces.filter(col("piece").is_first_distinct()).select("piece", json=json)
     return distinct.with_columns(messages=jsons.shaped(distinct["json"], [_MESSAGE]))
 
 
@@ -162,12 +167,16 @@ def as_message(role: str, content: pl.Expr) -> pl.Expr:
 
 def _message_lists(docs: pl.DataFrame, side: Side) -> pl.DataFrame:
     """Opens envelopes until each document is a JSON array of messages."""
-    json, found = col("json"), []
+    json = col("json")
     speaker = "user" if side == "input" else "assistant"
     looks_like_json = json.str.contains(r'^\s*(\[\s*[\[{\]]|\{\s*["}]|".*"\s*$)')
-    padded = pl.when(json.str.contains(r"^\s") | json.str.contains(r"\s$")).then(json)
-    plain = pl.when(~looks_like_json).then(jsons.quoted(pl.when(~looks_like_json).then(json)))
-    docs = docs.select("doc", json=first_text(plain, padded.str.strip_chars(), json))
+    is_tight = json.str.starts_with('[{"') & json.str.ends_with("}]")  # the usual case, which needs no copy
+    found, docs = [docs.filter(is_tight)], docs.filter(~is_tight)
+    if docs.is_empty():
+        return found[0]
+    docs = docs.with_columns(plain=pl.when(~looks_like_json).then(json)).select(
+        "doc", json=pl.when(col("plain").is_null()).then(json.str.strip_chars()).otherwise(jsons.quoted(col("plain")))
+    )
     for _ in range(5):
         is_list = json.str.starts_with("[") & ~json.str.contains(r"^\[\s*\[")
         found.append(docs.filter(is_list))
@@ -202,15 +211,17 @@ def _parts(fields: pl.DataFrame) -> pl.DataFrame:
         pl.when(col("role").is_null() & col("content").is_null()).then(pl.coalesce("kwargs", "data")),
         pl.when(col("content").str.contains(r'^\{("role":"\w+",)?"parts":\[')).then("content"),
     )
-    wrapped = fields.select("key", json=inner, outer=pl.coalesce("role", "type")).drop_nulls("json")
+    wrapped = fields.select("message", json=inner, outer=pl.coalesce("role", "type")).drop_nulls("json")
     if not wrapped.is_empty():
         opened = wrapped.hstack(jsons.shaped(wrapped["json"], _MESSAGE).struct.unnest())
         opened = opened.with_columns(type=pl.coalesce("type", "outer")).select(fields.columns)
         fields = pl.concat([fields.filter(inner.is_null()), opened])
     fields, content = fields.with_columns(content=first_text("parts", "content")), col("content")
     # A role may be an enum's text, as in `MessageRole.USER`.
-    role = pl.coalesce("role", "type").str.to_lowercase().str.replace(r"^\w*role\.", "")
-    role = role.replace_strict(_ROLES, default=None)
+    named = fields.select(pl.coalesce("role", "type")).to_series()
+    role = per_distinct(
+        named, pl.first().str.to_lowercase().str.replace(r"^\w*role\.", "").replace_strict(_ROLES, default=None)
+    )
     is_bare_part = col("role").is_null() & col("type").is_in(_TEXT_TYPES + _CALL_TYPES + _RESULT_TYPES)
     # A tool's message is its result, unless it lists results that carry their own ids.
     lists_results = content.str.starts_with("[{") & (
@@ -227,7 +238,7 @@ def _parts(fields: pl.DataFrame) -> pl.DataFrame:
     is_list = col("parts").str.starts_with("[") & ~col("is_result")
     whole = fields.filter(~is_list.fill_null(False)).with_columns(text=jsons.unquoted(col("parts")))
     whole = whole.select(
-        "key",
+        "message",
         "role",
         type=pl.when("is_result").then(pl.lit("result")).when(col("text").is_not_null()).then(pl.lit("text")),
         text="text",
@@ -237,8 +248,8 @@ def _parts(fields: pl.DataFrame) -> pl.DataFrame:
     )
     listed = _listed_parts(fields.filter(is_list), "parts", are_calls=False)
     # Anthropic messages in LangChain give each call twice: among the parts, and in `tool_calls`.
-    with_calls = listed.filter(col("type") == "call").select("key")
-    calling = fields.filter(col("tool_calls").str.starts_with("[{")).join(with_calls, on="key", how="anti")
+    with_calls = listed.filter(col("type") == "call").select("message")
+    calling = fields.filter(col("tool_calls").str.starts_with("[{")).join(with_calls, on="message", how="anti")
     parts = pl.concat([whole, listed, _listed_parts(calling, "tool_calls", are_calls=True)])
     is_result = col("type") == "result"
     return parts.with_columns(
@@ -257,7 +268,7 @@ def _listed_parts(messages: pl.DataFrame, column: str, *, are_calls: bool) -> pl
     # Each field that is looked for takes time, and any one stack uses few of them.
     named = set(messages[column].str.extract_many([f'"{name}":' for name in _PART]).explode().unique())
     shape = {name: kind for name, kind in _PART.items() if f'"{name}":' in named or name == "type"}
-    parts = messages.select("key", "role", jsons.shaped(messages[column], [shape])).explode(column).unnest(column)
+    parts = messages.select("message", "role", jsons.shaped(messages[column], [shape])).explode(column).unnest(column)
     parts = parts.with_columns(pl.lit(None, pl.String).alias(name) for name in _PART if name not in shape)
 
     def first(*names: str) -> pl.Expr:
@@ -283,7 +294,7 @@ def _listed_parts(messages: pl.DataFrame, column: str, *, are_calls: bool) -> pl
     )
     texts = {"call": first(*_ARGUMENT_FIELDS), "result": first(*_RESULT_FIELDS), "text": words}
     return parts.with_columns(kind=kind).select(
-        "key",
+        "message",
         "role",
         type="kind",
         text=first_text(*(pl.when(col("kind") == name).then(text) for name, text in texts.items())),

@@ -6,7 +6,7 @@ import polars as pl
 
 from spanvet import marks
 from spanvet.sessions import jsons, messages, repeats, tool_calls, tree, turns, upstream
-from spanvet.sessions.columns import first_text, running_count
+from spanvet.sessions.columns import first_text, per_distinct, running_count, spread
 from spanvet.sessions.cost import Prices
 from spanvet.sessions.tree import NONE
 
@@ -35,43 +35,43 @@ def read(spans: pl.DataFrame, prices: Prices) -> pl.DataFrame:
     steps = _steps(spans, models, calls)
     identity = traces.select("trace", "trace_key", "trace_id", "service", "session_id")
     before, after = (texts.filter(col("place") == place) for place in (-1, 1))
-    inside = [rows.join(identity, on="trace", how="left", maintain_order="left") for rows in (before, steps, after)]
-    items = pl.concat([traces.with_columns(item=pl.lit("trace")), *inside], how="diagonal_relaxed")
-    return items.drop_nulls("trace_key")
+    inside = [
+        rows.join(identity, on="trace", how="left", maintain_order="left").drop_nulls("trace_key")
+        for rows in (before, steps, after)
+    ]
+    return pl.concat([traces.with_columns(item=pl.lit("trace")), *inside], how="diagonal_relaxed")
 
 
 def _with_own_content(spans: pl.DataFrame) -> pl.DataFrame:
     """A model's or a tool's plain input and output are its messages, or its arguments and result."""
     is_model, is_tool = col("kind") == "model", col("kind") == "tool"
-    return (
-        spans.with_columns(
-            name=pl.coalesce(
-                pl.when(col("kind") == "agent").then("agent"), "name", col("span_name").str.replace(_OPERATION, "")
-            ),
-            prompt=first_text("prompt", pl.when(is_model).then("input")),
-            reply=first_text("reply", pl.when(is_model).then("output")),
-            arguments=pl.when(is_tool).then(first_text("arguments", "input")),
-            result=pl.when(is_tool).then(first_text("result", "output")),
-            is_wrapper=False,
-        )
-        .with_columns(result=messages.result_text(col("result")))
-        .with_columns(
-            truncated=pl.any_horizontal("truncated", *map(_is_cut, ("prompt", "reply", "arguments", "result"))),
-            arguments=pl.when(~_is_cut("arguments")).then("arguments"),  # a part of them would read as wrong arguments
-        )
+    spans = spans.with_columns(
+        name=pl.coalesce(
+            pl.when(col("kind") == "agent").then("agent"),
+            "name",
+            per_distinct(spans["span_name"], pl.first().str.replace(_OPERATION, "")),
+        ),
+        prompt=first_text("prompt", pl.when(is_model).then("input")),
+        reply=first_text("reply", pl.when(is_model).then("output")),
+        arguments=pl.when(is_tool).then(first_text("arguments", "input")),
+        result=pl.when(is_tool).then(first_text("result", "output")),
+        is_wrapper=False,
+    ).with_columns(result=messages.result_text(col("result")))
+    cut = {name: _is_cut(spans[name]) for name in ("prompt", "reply", "arguments", "result")}
+    return spans.with_columns(
+        truncated=pl.any_horizontal("truncated", *cut.values()),
+        arguments=pl.when(~cut["arguments"]).then("arguments"),  # a part of them would read as wrong arguments
     )
 
 
-def _is_cut(name: str) -> pl.Expr:
+def _is_cut(texts: pl.Series) -> pl.Series:
     """JSON that stops short. A limit on an attribute's length leaves no other sign."""
-    text = col(name)
-    is_closed = (text.str.starts_with("[") & text.str.ends_with("]")) | (
-        text.str.starts_with("{") & text.str.ends_with("}")
-    )
-    text = pl.when(~is_closed).then(text)
-    head, tail = text.str.head(16), text.str.strip_chars_end()
+    opens, closes = texts.str.starts_with, texts.str.ends_with
+    rows = ((opens("[") & ~closes("]")) | (opens("{") & ~closes("}"))).arg_true()
+    head, tail = texts[rows].str.head(16), texts[rows].str.strip_chars_end()
     is_list, is_object = head.str.contains(r'^\[\s*\{\s*"'), head.str.contains(r'^\{\s*"')
-    return ((is_list & ~tail.str.ends_with("]")) | (is_object & ~tail.str.ends_with("}"))).fill_null(False)
+    is_cut = (is_list & ~tail.str.ends_with("]")) | (is_object & ~tail.str.ends_with("}"))
+    return spread(is_cut, rows, len(texts)).fill_null(False)
 
 
 def _with_ancestry(spans: pl.DataFrame) -> pl.DataFrame:
@@ -141,12 +141,12 @@ def _without_repeated_history(models: pl.DataFrame) -> pl.DataFrame:
 def _parts(models: pl.DataFrame, side: messages.Side) -> pl.DataFrame:
     documents = models["prompt" if side == "input" else "reply"]
     parts = messages.read(documents, side)
-    if side == "input":
+    if side == "input" and models["instructions"].count():
         given = col("instructions")
         content = pl.coalesce(jsons.compact(pl.when(given.str.starts_with("[")).then(given)), jsons.quoted(given))
         system = pl.when(given.is_not_null()).then("[" + messages.as_message("system", content) + "]")
         first = messages.read(models.select(system).to_series(), side).with_columns(index=pl.lit(-1, pl.Int64))
-        parts = parts if first.is_empty() else pl.concat([first, parts]).sort("doc", maintain_order=True)
+        parts = pl.concat([first, parts]).sort("doc", maintain_order=True)
     return parts.hstack(models.select("span", "trace")[parts["doc"]]).drop("doc")
 
 
@@ -179,9 +179,6 @@ def _traces(spans: pl.DataFrame, models: pl.DataFrame, calls: pl.DataFrame) -> p
     unseen = unread.join(calls.filter("has_span"), on="trace", how="anti")["trace"]
     # Without steps, only a trace that names a session and is no plain HTTP, RPC or database call can be a turn.
     is_plumbing = col("attributes").str.contains(r'[{,]"(http|url|db|rpc|messaging)\.').fill_null(False)
-    versions = traces.select(col("resource").unique()).with_columns(
-        service_version=jsons.text(col("resource"), '$."service.version"')
-    )
     named = col("session_id")
     named_run, traced_run = named.str.extract(marks.SESSION), col("trace_id").str.extract(marks.TRACE)
     return (
@@ -204,9 +201,9 @@ def _traces(spans: pl.DataFrame, models: pl.DataFrame, calls: pl.DataFrame) -> p
             run_id=pl.coalesce(named_run, traced_run),
             tools_known=~col("trace").is_in(unseen.implode()) & ((col("turn_spans") == 0) | (col("steps") > 1)),
             attributes=col("attributes").fill_null("{}"),
+            service_version=per_distinct(traces["resource"], jsons.text(pl.first(), '$."service.version"')),
         )
         .drop_nulls("shape")
-        .join(versions, on="resource", how="left")
         .drop("steps", "calls", "tools", "turn_spans")
     )
 

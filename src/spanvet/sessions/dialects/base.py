@@ -53,6 +53,12 @@ class Recorded:
     keys: list[str]  # the distinct keys among the attributes
     events: pl.DataFrame  # span, event (its order), name, body, and attributes as a list; log records are among them
 
+    def matching(self, pattern: str, *, invert: bool = False) -> pl.DataFrame:
+        """The attributes whose keys match a regular expression."""
+        keys = pl.Series(self.keys, dtype=pl.String)
+        keys = keys.filter(keys.str.contains(pattern) != invert)
+        return self.attributes.filter(pl.col("key").is_in(keys.implode())) if len(keys) else self.attributes.clear()
+
 
 @dataclass(frozen=True)
 class Dialect:
