@@ -83,3 +83,39 @@ def test_test_runs_and_the_demo_stay_out_of_production(serve):
     queries = ["", "service=spanvet-demo", "traffic=tests", "traffic=all", "status=fail", "traffic=tests&status=fail"]
     assert [counts_at(served, f"/sessions?{query}")[0] for query in queries] == [1, 2, 1, 4, 0, 1]
     assert re.search(r"Sessions</h3>\s*<a[^>]*>(\d+)<", served.get("/").text)[1] == "1"
+
+
+def test_the_overview_has_evals_corrected_rate(serve):
+    Path("spanvet.yaml").write_text("checks: [{name: looked, type: tool_called, tool: look}]")
+    load([span for n in range(60) for span in turn(f"s{n}", calls=["look"] * (n % 5 > 0), at=n * 3_600_000)])
+    spanvet.evaluate()
+    served, labels = serve(), spanvet.Labels()
+    assert "data-later" not in served.get("/").text
+    queue = labels.new_queue("looked", size=50, seed=1)
+    rows = [f"{queue.name},{n},{'pass' if n % 2 else 'fail'}" for n in range(1, 51)]
+    Path("answers.csv").write_text("\n".join(["queue,position,verdict", *rows]))
+    labels.import_sheet("answers.csv")
+    rates = []
+    for since in (None, "2027-01-02"):
+        rates.append(rate := spanvet.evaluate(since=since).checks[0].corrected.rate)
+        (address,) = re.findall(r'data-later="(.*?)"', served.get("/", since=since or "all").text)
+        shown = served.get(html.unescape(address)).text
+        assert f'<b>{percent(rate.value)}</b> <span class="soft">{percent(rate.low)} to {percent(rate.high)}' in shown
+    assert rates[0] != rates[1]
+
+
+def test_each_drift_tile_leads_to_its_own_sessions(serve):
+    Path("spanvet.yaml").write_text("checks: [{name: looked, type: tool_called, tool: look}]")
+    sessions = [turn(f"s{n}", calls=["look"] * (n % 3 > 0), at=n * 4 * 3_600_000) for n in range(60)]
+    load([span for n, spans in enumerate(sessions) for span in spans if n % 7 or span.parent_span_id])
+    labels = spanvet.Labels()
+    labels.new_queue("looked", size=1).answer(1, "pass")
+    metrics = {metric.name: metric for metric in spanvet.drift().metrics if metric.points}
+    served = serve()
+    tiles = re.findall(r'<h3 class="soft">(.*?)</h3>(.*?)</section>', served.get("/drift").text, re.DOTALL)
+    assert [name for name, _ in tiles] == list(metrics) and "looked agreement with people" in metrics
+    for name, tile in tiles:
+        recent = metrics[name].recent
+        wanted = round(recent.sessions * (recent.value if name.startswith("sessions") else 1))
+        found = [counts_at(served, href)[0] for href, _ in links(tile)[:1]]
+        assert found == ([] if "agreement" in name else [wanted]), name

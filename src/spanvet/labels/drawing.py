@@ -98,7 +98,7 @@ def draw(store: Store, items: Table, plan: Plan, version: str | None, among: pl.
         lack = {"random": "No stored session matches", "failures": "No failure is left to label"}
         raise SpanvetError(f"{lack.get(plan.kind, 'There is no disagreement to read')}, so the queue would be empty.")
     order = np.random.default_rng(seed).permutation(len(pool))[: plan.size]
-    chosen = pool.sort("subject")[order]
+    chosen = pool[pool["subject"].arg_sort().gather(order)]
     plan = save(store, framed(plan, pool), chosen)
     verdicts.keep_scores(store, items, chosen.with_columns(check_name=pl.lit(plan.check)))
     return plan

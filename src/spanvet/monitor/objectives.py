@@ -52,6 +52,8 @@ def assess(
         rate=rate,
         budget_used=used,
         burn_rate=None if today is None else (1 - today.value) / allowed,
+        since=from_ns((now - window) * MINUTE_NS),
+        until=from_ns(now * MINUTE_NS),
     )
     if counted.is_empty():
         return status, []

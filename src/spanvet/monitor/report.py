@@ -13,6 +13,8 @@ from spanvet.stats.rates import Corrected
 Unit = Literal["share", "number", "tokens", "usd", "ms", "characters"]
 Direction = Literal["worse", "changed", "better"]
 Origin = Literal["agent", "traffic", "both", "unknown", "judge"]
+State = Direction | Literal["steady", "not enough data"]
+STATES: list[State] = ["worse", "changed", "better", "steady", "not enough data"]  # the most pressing first
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Metric:
     service: str
     name: str
     unit: Unit
-    state: Direction | Literal["steady", "not enough data"]
+    state: State
     baseline: Level | None
     recent: Level | None  # since its standing alarm began, or else in the last seven days
     note: str | None
@@ -112,12 +114,14 @@ class ObjectiveStatus:
     rate: Level | None
     budget_used: float | None  # 1 is all of it
     burn_rate: float | None  # in the last 24 hours
+    since: datetime  # its window, which ends with the service's last session
+    until: datetime
 
 
 @dataclass
 class Report:
     verdict: str = ""
-    state: Direction | Literal["steady", "not enough data"] = "not enough data"
+    state: State = "not enough data"
     since: datetime | None = None  # the end of the first session that was looked at
     until: datetime | None = None  # and of the last
     sessions: int = 0
@@ -134,6 +138,10 @@ class Report:
     @property
     def is_alarming(self) -> bool:
         return bool(self.alarms or self.objective_alerts)
+
+    def worst_state(self) -> State:
+        states = [metric.state for metric in self.metrics]
+        return "worse" if self.objective_alerts else min(states, key=STATES.index, default="not enough data")
 
     def metric_of(self, alarm: Alarm) -> Metric:
         return next(metric for metric in self.metrics if (metric.service, metric.name) == (alarm.service, alarm.metric))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 
 import polars as pl
@@ -74,10 +73,10 @@ def sessions_with(data: Snapshot, words: str) -> pl.Series:
 
 def excerpts(data: Snapshot, sessions: pl.DataFrame, words: str) -> dict[int, Text]:
     """By key: the text around the first term. There are none for sessions that lie all over the store."""
-    files: Sequence[int] = sessions["file"].unique().to_list()
+    files = sessions["file"].unique().to_list()
     if not (terms := _terms(words)) or not 0 < len(files) <= _MOST_EXCERPT_FILES:
         return {}
-    items = pl.concat(scan_paths(data.item_files[file]) for file in files).filter(~col("hidden"))
+    items = scan_paths(*files).filter(~col("hidden"))
     texts = items.filter(col("session_key").is_in(sessions["session_key"].implode())).select(
         "session_key", text=pl.coalesce(pl.when(col(name).str.contains(terms[0])).then(name) for name in _TEXTS)
     )

@@ -31,6 +31,8 @@ LABELS = {
 _HAS = {
     "cost": col("cost_usd").is_not_null(),
     "latency": col("latency_ms").is_not_null(),
+    "tokens": col("has_tokens"),
+    "reply": col("has_reply"),
     "tool error": col("tool_errors") > 0,
 }
 ORDERS = {
@@ -47,6 +49,7 @@ _CHOICES = {
     "of": ["cases"],
     "label": list(LABELS),
     "has": list(_HAS),
+    "spans": ["complete"],
     "traffic": ["tests", "all"],
     "not": ["version", "attribute", *SEVERAL],
 }
@@ -138,6 +141,7 @@ class Filter:
         found += [time >= since] if since is not None else []
         found += [time < until] if until is not None else []
         found += [_HAS[has]] if (has := self.get("has")) else []
+        found += [col("complete")] if self.get("spans") else []
         fields = {"version": col("service_version").eq_missing(version)} if (version := self.get("version")) else {}
         for name, column in SEVERAL.items():
             if value := self.get(name):
@@ -171,5 +175,5 @@ class Filter:
 
 
 def _values_of(data: Snapshot, key: str) -> pl.DataFrame:
-    sessions = pl.concat(scan_paths(path) for path in data.item_files).filter(col("item") == "session")
+    sessions = scan_paths(*data.item_files).filter(col("item") == "session")
     return sessions.select("session_key", value=attribute(key)).drop_nulls().collect()

@@ -1,11 +1,11 @@
-"""A row for each session and its scores, in memory. A table's file never changes, so each is read once."""
+"""A row for each session and its scores, in memory. A table's files never change, so few are read twice."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,9 +13,11 @@ from typing import Any, TypeVar
 import polars as pl
 
 from spanvet.api import DEMO_SERVICE
+from spanvet.checks.pieces import chunks
 from spanvet.checks.sums import by_unit
 from spanvet.config import Config
 from spanvet.labels import records
+from spanvet.runs.results import STATUSES as WORST_FIRST
 from spanvet.store import Store
 from spanvet.store.by_session import scan_paths
 from spanvet.store.files import Address
@@ -23,6 +25,7 @@ from spanvet.store.table import Table
 
 col = pl.col
 T = TypeVar("T")
+Paths = tuple[Address, ...]
 _OPENING_CHARACTERS = 140
 _REMEMBERED = 48
 _FRESH_SECONDS = 5
@@ -42,7 +45,7 @@ class Known:
 
 @dataclass
 class Snapshot:
-    """`sessions` is the newest first, test runs' too; `file` is each one's place in `item_files`.
+    """`sessions` is the newest first, test runs' too; `file` is the one of `item_files` that has each.
 
     `verdicts` has the sums that `eval` makes, for each session (its `fingerprint`) and current check. `case_verdicts`
     has the worst `status` of each check of a case or a run. `labels` has the standing labels and thumbs.
@@ -92,6 +95,11 @@ class Snapshot:
     def has_tests(self) -> bool:
         return self.sessions["run_id"].count() > 0
 
+    @cached_property
+    def queued_checks(self) -> set[str]:
+        """Those that have a label from a queue, which may be a random sample."""
+        return set(self.labels.drop_nulls("queue")["check_name"].unique())
+
     def is_current(self) -> pl.Expr:
         """On scores: whether one is the traffic's, by the current version of its check."""
         versions = [f"{check.name}@{check.version}" for check in self.checks]
@@ -116,23 +124,25 @@ def _sessions_in(items: pl.LazyFrame) -> list[pl.DataFrame]:
         tool_errors=is_tool & col("failed"),
         waited_ms=pl.when(is_timed).then((col("end_ns") - col("start_ns")) / 1e6),
         timed_turns=is_timed & ~col("continued"),
+        has_reply=is_trace & col("complete") & col("reply_chars").is_not_null(),
         turn_weight=pl.when(is_trace).then("weight"),
     )
     inside = values.group_by("session_key").agg(
         col(*SEVERAL.values()).drop_nulls().unique(),
         col("tool_calls", "tool_errors", "waited_ms", "timed_turns").sum(),
         col("turn_weight").mean(),
+        col("has_reply").any(),
     )
     openings = (
         shown.filter(is_trace, col("input").is_not_null())
-        .group_by("session_key")
-        .agg(opening=col("input").first())
-        # Joining copies the text. A slice would keep all of the file's text in memory.
-        .with_columns(opening=pl.concat_str(col("opening").str.head(_OPENING_CHARACTERS), pl.lit(" ")))
+        # Joining copies the text. A slice would keep all of the files' text in memory.
+        .select("session_key", opening=pl.concat_str(col("input").str.head(_OPENING_CHARACTERS), pl.lit(" ")))
+        .unique("session_key", keep="first")
     )
     sessions = shown.filter(col("item") == "session").select(
         *("session_key", "fingerprint", "session_id", "start_ns", "end_ns", "turns", "complete", "cost_usd", "weight"),
-        col("service", "service_version", "run_id").cast(pl.Categorical),
+        col("service", "service_version", "run_id", "file").cast(pl.Categorical),
+        has_tokens=col("input_tokens").is_not_null() | col("output_tokens").is_not_null(),
     )
     sessions = (
         sessions.join(inside, on="session_key", how="left")
@@ -143,7 +153,7 @@ def _sessions_in(items: pl.LazyFrame) -> list[pl.DataFrame]:
         )
         .drop("waited_ms", "timed_turns", "turn_weight")
     )
-    return [sessions.collect(), items.filter(is_trace).select("trace_id", "session_key").collect()]
+    return [sessions.collect(engine="streaming"), items.filter(is_trace).select("trace_id", "session_key").collect()]
 
 
 def _scores_in(scores: pl.LazyFrame) -> list[pl.DataFrame]:
@@ -153,7 +163,7 @@ def _scores_in(scores: pl.LazyFrame) -> list[pl.DataFrame]:
     own = scores.filter(is_traffic)
     series = pl.format("{}@{}", "check_name", "check_version").cast(pl.Categorical)
     sums = by_unit(own.with_columns(check_name=series, session_key="fingerprint"), by_case=False)
-    worst = col("status").cast(pl.Enum(["fail", "error", "unknown", "pass", "skipped"])).min()
+    worst = col("status").cast(pl.Enum(WORST_FIRST)).min()
     return pl.collect_all(
         [
             sums.rename({"check_name": "series", "unit": "fingerprint"}).with_columns(
@@ -170,8 +180,8 @@ class Reader:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sessions: dict[Address, list[pl.DataFrame]] = {}
-        self._scores: dict[Address, list[pl.DataFrame]] = {}
+        self._sessions: dict[Paths, list[pl.DataFrame]] = {}
+        self._scores: dict[Paths, list[pl.DataFrame]] = {}
         self._last: tuple[Hashable, int, Snapshot] | None = None
 
     def read(self, config: Config) -> Snapshot:
@@ -195,9 +205,8 @@ class Reader:
     def _snapshot(self, items: Table, scores: Table, config: Config) -> Snapshot:
         self._sessions = _updated(self._sessions, items, _sessions_in)
         self._scores = _updated(self._scores, scores, _scores_in)
-        sessions = pl.concat(
-            part.with_columns(file=pl.lit(index, pl.Int32)) for index, (part, _) in enumerate(self._sessions.values())
-        ).sort("start_ns", "session_key", descending=True)
+        sessions, traces = (pl.concat(parts) for parts in zip(*self._sessions.values(), strict=True))
+        sessions = sessions.sort("start_ns", "session_key", descending=True)
         sums, versions, of_cases = (pl.concat(parts) for parts in zip(*self._scores.values(), strict=True))
         checks = {check.name: Known(check.name, check.version, True, check.description) for check in config.checks}
         for name, version, _ in versions.sort("check_name", "scored_ns", descending=[False, True]).rows():
@@ -210,10 +219,10 @@ class Reader:
         is_standing = col("run_id").is_not_null() | (col("fingerprint") == col("now"))  # late spans don't void a run's
         return Snapshot(
             config=config,
-            item_files=list(self._sessions),
-            score_files=list(self._scores),
+            item_files=[path for paths in self._sessions for path in paths],
+            score_files=[path for paths in self._scores for path in paths],
             sessions=sessions,
-            traces=pl.concat(traces for _, traces in self._sessions.values()),
+            traces=traces,
             verdicts=sums.with_columns(check=place).drop("series").drop_nulls("check"),
             case_verdicts=of_cases.filter(is_standing).select(col("now").alias("fingerprint"), "check_name", "status"),
             labels=pl.DataFrame(),
@@ -235,6 +244,11 @@ def _labels(store: Store, snapshot: Snapshot) -> pl.DataFrame:
     return found.with_columns(session_key=pl.coalesce("session_key", "named")).drop("named")
 
 
-def _updated(kept: dict[Address, T], table: Table, read: Callable[[pl.LazyFrame], T]) -> dict[Address, T]:
-    paths: Sequence[Address] = [file.path for file in table.files] or [table.empty_file]
-    return {path: kept[path] if path in kept else read(scan_paths(path)) for path in paths}
+def _updated(kept: dict[Paths, T], table: Table, read: Callable[[pl.LazyFrame], T]) -> dict[Paths, T]:
+    """Reads several files at a time, which is cheaper. When one of them goes, the others are read again."""
+    live = {file.path for file in table.files}
+    kept = {paths: made for paths, made in kept.items() if live.issuperset(paths)}
+    known = {path for paths in kept for path in paths}
+    new = chunks([file for file in table.files if file.path not in known], with_text=False)
+    groups = [tuple(file.path for file in files) for files in new] if live else [(table.empty_file,)]
+    return kept | {paths: read(scan_paths(*paths, path_as="file")) for paths in groups}

@@ -10,6 +10,7 @@ from typing import Any
 
 import polars as pl
 
+from spanvet.runs.results import STATUSES as WORST_FIRST
 from spanvet.sessions.objects import Session, Step, Trace, sessions_of
 from spanvet.store.by_session import scan_paths
 from spanvet.web.snapshot import Snapshot
@@ -17,7 +18,6 @@ from spanvet.web.visit import NotFound
 
 col = pl.col
 _QUOTED = re.compile(r"“([^”]+)”|\"((?:[^\"\\]|\\.)+)\"")
-_ORDER = {status: place for place, status in enumerate(["fail", "error", "unknown", "pass", "skipped"])}
 
 
 @dataclass
@@ -126,7 +126,7 @@ def load(data: Snapshot, wanted: str, service: str | None) -> Stored:
         several = f"Several services have a session {wanted!r}. Name one."
         raise NotFound(several if len(found) else f"No session or trace has the id {wanted!r}.{late}")
     row = found.row(0, named=True)
-    items = scan_paths(data.item_files[row["file"]]).filter(col("session_key") == row["session_key"]).collect()
+    items = scan_paths(row["file"]).filter(col("session_key") == row["session_key"]).collect()
     return Stored(next(sessions_of(items)), row, items)
 
 
@@ -155,7 +155,9 @@ def transcript(session: Session, scores: Sequence[Score] = (), prefix: str = "")
             _mark(score, [turn for turn in turns if own is None or turn.trace.turn == own.trace.turn], own)
     for turn in turns:
         turn.entries = [e for e in turn.entries if e.role != "step" or e.failures or (e.step and e.step.failed)]
-    return Transcript(session, turns, sorted(scores, key=lambda score: (_ORDER[score.status], score.check_name)))
+    return Transcript(
+        session, turns, sorted(scores, key=lambda score: (WORST_FIRST.index(score.status), score.check_name))
+    )
 
 
 def _text(value: str | None) -> Text | None:

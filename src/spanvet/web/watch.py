@@ -7,25 +7,29 @@ from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
 
-import polars as pl
 from pydantic import TypeAdapter, ValidationError
 
 from spanvet.monitor import report_words as words
 from spanvet.monitor.drift_metric import RECENT_HOURS
-from spanvet.monitor.objectives import TICK_NS
-from spanvet.monitor.report import Alarm, Cause, Metric, ObjectiveStatus, Report
+from spanvet.monitor.report import Alarm, Cause, Metric, ObjectiveAlert, ObjectiveStatus, Report
 from spanvet.store import reports
-from spanvet.times import from_ns, iso, parse_duration, to_ns
+from spanvet.times import iso
 from spanvet.web.selection import Filter
 from spanvet.web.snapshot import SEVERAL, Snapshot
 from spanvet.web.visit import Visit
 
-col = pl.col
 _GOOD_SECONDS = 600
 _SETTLING_SECONDS = 7200  # a report leaves out the latest sessions, so one that is later may differ without new spans
-_STATES = ["worse", "changed", "better", "steady", "not enough data"]
 _LISTS = ["alarms", "past_alarms", "objectives", "objective_alerts", "past_objective_alerts", "metrics"]
-_NEEDS = {"cost per session": "cost", "latency per turn": "latency", "sessions with a tool error": "tool error"}
+_MEASURED_ON = {
+    "cost per session": {"has": "cost", "spans": "complete"},
+    "input tokens per session": {"has": "tokens", "spans": "complete"},
+    "output tokens per session": {"has": "tokens", "spans": "complete"},
+    "turns per session": {"spans": "complete"},
+    "sessions with a tool error": {"has": "tool error", "spans": "complete"},
+    "latency per turn": {"has": "latency"},
+    "reply length": {"has": "reply"},
+}
 
 
 @dataclass(frozen=True)
@@ -41,54 +45,68 @@ class Watch:
     def today(self) -> date:
         return datetime.now(UTC).date()
 
-    def behind(self, metric: Metric | Alarm) -> Filter:
-        """The sessions that a metric is measured on or, if it is a share of sessions, those that it counts."""
+    def behind(self, metric: Metric | Alarm) -> Filter | None:
+        """The sessions that a metric is measured on or, if it is a share of sessions, those that it counts.
+
+        None where no filter tells them: for a topic, and for a check's agreement with people.
+        """
         name = metric.metric if isinstance(metric, Alarm) else metric.name
         found = Filter({"service": metric.service, "by": "end"})
         for check in self.data.checks:
             if name in (f"{check.name} pass rate", f"{check.name} score"):
                 return found.but(check=check.name, status="decided")
-        tool = name.removeprefix("sessions that call ")
-        return found.but(has=_NEEDS.get(name), tool=tool if tool != name else None)
+        if (tool := name.removeprefix("sessions that call ")) != name:
+            return found.but(tool=tool, spans="complete")
+        return found.but(**_MEASURED_ON[name]) if name in _MEASURED_ON else None
 
-    def since(self, alarm: Alarm) -> Filter:
+    def _between(self, metric: Metric | Alarm, since: datetime | None, until: datetime) -> Filter | None:
+        found = self.behind(metric)
+        return found and found.but(since=since and iso(since), until=iso(until))
+
+    def _end(self, service: str) -> datetime:
+        """Of the last hour that was looked at."""
         assert self.report is not None
-        until = alarm.ended or self.report.metric_of(alarm).points[-1].end
-        return self.behind(alarm).but(since=iso(alarm.began), until=iso(until))
+        own = [metric for metric in self.report.metrics if metric.service == service and metric.points]
+        return max(metric.points[-1].end for metric in [one for one in own if self.behind(one)] or own)
+
+    def since(self, alarm: Alarm) -> Filter | None:
+        return self._between(alarm, alarm.began, alarm.ended or self._end(alarm.service))
 
     def before(self, alarm: Alarm) -> Filter | None:
         """None if the normal level rests on something else than one stretch of time, as after an earlier alarm."""
         pinned = self.data.config.drift.baseline
-        found = self.behind(alarm).but(
-            since=iso(pinned.since) if pinned else None, until=iso(pinned.until if pinned else alarm.began)
-        )
-        return found if len(found.in_order(self.data, "newest")) == alarm.before.sessions else None
+        found = self._between(alarm, *((pinned.since, pinned.until) if pinned else (None, alarm.began)))
+        return found if found and len(found.in_order(self.data, "newest")) == alarm.before.sessions else None
 
-    def by_cause(self, alarm: Alarm, cause: Cause, *, has_it: bool) -> Filter:
+    def past(self, alarm: Alarm | ObjectiveAlert) -> Filter | None:
+        """Of one that is over. For a check, only its failures."""
+        if isinstance(alarm, Alarm):
+            found = self.since(alarm)
+            return found.but(status="fail") if found and alarm.check and alarm.direction == "worse" else found
+        return _of_objective(alarm, alarm.began, alarm.ended).but(status="fail")
+
+    def by_cause(self, alarm: Alarm, cause: Cause, *, has_it: bool) -> Filter | None:
         """Causes are looked for in the first days of an alarm."""
-        found = self.since(alarm)
-        until = min(found.window[1] or 0, to_ns(alarm.raised + timedelta(hours=RECENT_HOURS)))
+        until = min(self._end(alarm.service), alarm.raised + timedelta(hours=RECENT_HOURS))
         name = cause.field.removeprefix("service.") if cause.field in ("service.version", *SEVERAL) else "attribute"
         field = {name: cause.field, "value": cause.value} if name == "attribute" else {name: cause.value}
-        return found.but(until=iso(from_ns(until)), **field, **{"not": None if has_it else name})
+        found = self._between(alarm, alarm.began, until)
+        return found and found.but(**field, **{"not": None if has_it else name})
 
-    def recent(self, metric: Metric) -> Filter:
+    def recent(self, metric: Metric) -> Filter | None:
         assert self.report is not None
         if alarm := next((alarm for alarm in self.report.alarms if self.report.metric_of(alarm) is metric), None):
             return self.since(alarm)
-        until = metric.points[-1].end
-        return self.behind(metric).but(since=iso(until - timedelta(hours=RECENT_HOURS)), until=iso(until))
+        until = self._end(metric.service)
+        return self._between(metric, until - timedelta(hours=RECENT_HOURS), until)
 
     def window(self, objective: ObjectiveStatus) -> Filter:
-        """The sessions in an objective's window, which ends with its service's last session in the report."""
-        assert self.report is not None and self.report.until is not None
-        last = to_ns(self.report.until)
-        own = self.data.sessions.filter(col("service") == objective.service, col("run_id").is_null())
-        last = own.select(col("end_ns").filter(col("end_ns") // 1000 <= last // 1000).max()).item() or last
-        until = from_ns((last // TICK_NS + 1) * TICK_NS)
-        since = until - parse_duration(objective.name.rpartition(" over ")[2])
-        given = {"service": objective.service, "check": objective.check, "status": "decided", "by": "end"}
-        return Filter(given | {"since": iso(since), "until": iso(until)})
+        return _of_objective(objective, objective.since, objective.until)
+
+
+def _of_objective(objective: ObjectiveStatus | ObjectiveAlert, since: datetime, until: datetime | None) -> Filter:
+    found = Filter({"service": objective.service, "check": objective.check, "status": "decided", "by": "end"})
+    return found.but(since=iso(since), until=until and iso(until))
 
 
 @lru_cache(8)
@@ -134,8 +152,6 @@ def _of_service(whole: Report, service: str) -> Report:
     report = replace(whole, services=[service])
     for name in _LISTS:
         setattr(report, name, [entry for entry in getattr(whole, name) if entry.service == service])
-    states = ["not enough data", *(metric.state for metric in report.metrics)]
-    report.state = "worse" if report.objective_alerts else min(states, key=_STATES.index)
-    report.verdict = words.verdict(report)
+    report.state, report.verdict = report.worst_state(), words.verdict(report)
     report.since = None  # the count of sessions is that of all services
     return report

@@ -18,13 +18,15 @@ from spanvet.checks.engine import Selection
 from spanvet.config import Config
 from spanvet.errors import SpanvetError
 from spanvet.labelling import Labels
-from spanvet.labels import calibration, correction, drawing, modes
+from spanvet.labels import calibration, drawing, modes
+from spanvet.labels.correction import WIDTH, Corrector
 from spanvet.labels.queue import Item, Queue
 from spanvet.labels.records import FEEDBACK, OVERALL
 from spanvet.store import Store
 from spanvet.store.table import Table
 from spanvet.web import transcript
 from spanvet.web.rendering import session_url, url
+from spanvet.web.selection import Filter
 from spanvet.web.site import Site
 from spanvet.web.visit import NotFound, Page, Visit
 
@@ -219,9 +221,7 @@ def findings(visit: Visit) -> Response:
         version = next((check.version for check in data.checks if check.name == name), None)
         items, found = store.items().refresh(), None
         if has_agreement and is_whole:
-            request = calibration.Request(
-                name, version, (), None, correction.WIDTH, Selection(other_than=data.left_out)
-            )
+            request = calibration.Request(name, version, (), None, WIDTH, Selection(other_than=data.left_out))
             found = calibration.calibrate(store, items, request)
         return {"analysis": modes.analyse(store, items, name), "calibration": found}
 
@@ -231,6 +231,20 @@ def findings(visit: Visit) -> Response:
     checks = sorted({name, *data.labels.filter(data.labels["source"] != FEEDBACK)["check_name"]})
     values = values | {"is_waiting": has_agreement and not is_whole}
     return visit.render("label_findings.html", check=name, checks=checks, enough=modes.SATURATED_AFTER, **values)
+
+
+def corrected(visit: Visit) -> Response:
+    """The rate that `eval` would correct, for the overview's period and service."""
+    data, wanted = visit.data, Filter.of(visit.query)
+    if (check := next((check for check in data.checks if check.name == wanted.get("check")), None)) is None:
+        raise NotFound(f"There is no check {wanted.get('check')!r}.")
+    among = Selection(*wanted.window, service=wanted.get("service"), other_than=data.left_out)
+    with _desk(visit, "agreement") as desk:
+        found = data.remember(
+            ("corrected", check, among, visit.store.judged.changed_at()),
+            lambda: Corrector(desk.store, desk.store.items().refresh(), check.name, check.version).of_sessions(among),
+        )
+    return visit.render("label_corrected.html", check=check.name, corrected=found)
 
 
 def label_session(visit: Visit) -> Response:
@@ -272,6 +286,7 @@ PAGES = [
     Page("/label/answer", answer, "POST"),
     Page("/label/undo", undo, "POST"),
     Page("/label/findings", findings),
+    Page("/label/corrected", corrected),
     Page("/label/session", label_session, "POST"),
     Page("/label/session/undo", undo_on_session, "POST"),
 ]

@@ -9,6 +9,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from spanvet.checks.sums import FAULTS
 from spanvet.errors import SpanvetError
 from spanvet.runs import history, phrases, record, summary
 from spanvet.runs.compare import compare
@@ -110,7 +111,7 @@ def grid(visit: Visit) -> Response:
     report = read.report
 
     def is_shown(case: CaseResult) -> bool:
-        is_missed = (s.check == chosen["check"] and s.status in STATUSES[:3] for t in case.trials for s in t.scores)
+        is_missed = (s.check == chosen["check"] and s.status in FAULTS for t in case.trials for s in t.scores)
         fits = {"failing": case.status != "pass", "flaky": 0 < case.passed < len(case.trials)}
         return (
             fits.get(chosen["show"] or "", True)

@@ -8,6 +8,8 @@ import polars as pl
 from starlette.datastructures import QueryParams
 from starlette.responses import Response
 
+from spanvet.checks.sums import FAULTS
+from spanvet.labels.records import FEEDBACK
 from spanvet.store.by_session import scan_paths
 from spanvet.web import search
 from spanvet.web.selection import LABELS, Filter, among
@@ -57,9 +59,7 @@ def _rows(data: Snapshot, shown: pl.DataFrame, wanted: Filter) -> list[dict[str,
         row["fingerprint"]: row | {"outcomes": {}, "labels": set()} for row in shown.rows(named=True)
     }
     is_shown = among("fingerprint", shown["fingerprint"])
-    worst = pl.coalesce(
-        pl.when(col(status) > 0).then(pl.lit(status)) for status in ("fail", "error", "unknown", "pass")
-    )
+    worst = pl.coalesce(pl.when(col(status) > 0).then(pl.lit(status)) for status in (*FAULTS, "pass"))
     for fingerprint, name, status in data.case_verdicts.filter(is_shown).sort("check_name").rows():
         rows[fingerprint]["outcomes"][name] = status
     for fingerprint, place, status in data.verdicts.filter(is_shown).select("fingerprint", "check", worst).rows():
@@ -67,7 +67,7 @@ def _rows(data: Snapshot, shown: pl.DataFrame, wanted: Filter) -> list[dict[str,
         outcomes[name] = outcomes.get(name, status) if wanted.is_of_cases else status
     labels = data.labels.drop_nulls("verdict").join(shown, on="session_key").select("fingerprint", "verdict", "source")
     for fingerprint, verdict, source in labels.rows():
-        rows[fingerprint]["labels"].add((verdict, source == "feedback"))
+        rows[fingerprint]["labels"].add((verdict, source == FEEDBACK))
     excerpts = search.excerpts(data, shown, wanted.get("q") or "")
     reasons = _reasons(data, shown, wanted)
     return [
@@ -79,9 +79,9 @@ def _rows(data: Snapshot, shown: pl.DataFrame, wanted: Filter) -> list[dict[str,
 def _reasons(data: Snapshot, shown: pl.DataFrame, wanted: Filter) -> dict[int, str]:
     """By fingerprint: why each is in a list of failures, errors or unknowns."""
     name, status = wanted.get("check"), wanted.get("status")
-    if status not in ("fail", "error", "unknown"):
+    if status not in FAULTS:
         return {}
-    scores = pl.concat(scan_paths(path) for path in data.score_files).filter(
+    scores = scan_paths(*data.score_files).filter(
         among("fingerprint", shown["fingerprint"]),
         col("status") == status,
         name is None or col("check_name") == name,
