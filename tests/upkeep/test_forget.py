@@ -98,6 +98,23 @@ def test_a_user_is_found_on_spans_resources_and_in_metadata_and_nothing_goes_on_
     assert sessions() == ["database", "twice", "u2"]
 
 
+def test_log_records_whose_spans_never_came_go_with_their_session_or_user():
+    def record(body, trace, **attributes):
+        sent = logs(body, trace_id=bytes([trace]) * 16, attributes=key_values(attributes))
+        sent.resource_logs[0].resource.attributes.extend(key_values({"service.name": "shop"}))
+        load_logs(sent)
+
+    load(turn("stored", attributes={"user.id": "u1"}))
+    record("of the stored session", 1, **{"session.id": "stored"})
+    record("of the same trace", 1)
+    record("names both", 2, **{"user.id": "u1", "gen_ai.conversation.id": "dropped"})
+    record("of the dropped session", 3, **{"gen_ai.conversation.id": "dropped"})
+    record("by its own id", 4, **{"session.id": "7"})
+    record("of another", 5, **{"session.id": "other", "thread.id": 7})
+    assert spanvet.forget("7", users="u1").removed["log record"] == 5
+    assert sql("SELECT body FROM logs") == [('"of another"',)]
+
+
 def test_a_user_is_found_by_an_id_that_redaction_has_replaced():
     Path("spanvet.yaml").write_text("redact: {kinds: [email]}")
     load(
@@ -148,7 +165,7 @@ def test_resent_spans_stay_out_and_for_a_day_so_do_later_turns(monkeypatch):
     assert sql("SELECT input FROM traces") == [("Another day",)]
 
 
-@pytest.mark.parametrize("dies_at", ["items", "scores"])
+@pytest.mark.parametrize("dies_at", ["items", pytest.param("scores", marks=pytest.mark.slow)])
 def test_a_forget_that_was_cut_short_is_finished(dies_at, monkeypatch):
     configure()
     load(turn("doomed", SECRET) + turn("other"))
@@ -197,3 +214,8 @@ def test_while_serve_scores_it_and_the_pages_are_open(anywhere):
         eventually(lambda: b"later" in page("/sessions").body)
         assert SECRET.encode() not in page("/sessions").body
         assert page("/").status == page("/sessions?q=Hello").status == 200
+
+        forgotten_at = Store().read_state("forgotten")["at"]
+        post(server.http_port, request(turn("doomed", SECRET, at=900)))
+        eventually(lambda: Store().read_state("forgotten")["at"] > forgotten_at)
+        assert not holding(SECRET)

@@ -130,6 +130,7 @@ def _doomed(
                 f"No {kind}{f' of {service}' if service else ''} has the id {ids[0]!r}, so nothing was removed.{hint}"
             )
     doomed.widen(items := catch_up(store))
+    finding.add_logged(store, items, doomed)
     finding.add_replays(store, items, doomed)
     return doomed
 

@@ -11,6 +11,7 @@ import polars as pl
 from spanvet.errors import SpanvetError
 from spanvet.ingest.redaction import spellings
 from spanvet.labels import records
+from spanvet.sessions.dialects import DIALECTS
 from spanvet.store import Store, by_session
 from spanvet.store.table import Table
 from spanvet.upkeep import related
@@ -20,7 +21,6 @@ _USER_KEY = (
     r"(?i)(^|\.)(end)?user[._]?id$|^user(\.(email|name|hash))?$"
     r"|^(enduser\.pseudo\.id|mlflow\.trace\.user|gen_ai\.(request\.)?user|llm\.user)$"
 )
-_SESSION_KEY = r"(?i)(session|conversation|thread|chat)([._]?id)?$"
 
 
 @dataclass
@@ -74,8 +74,7 @@ def add_sessions(store: Store, items: Table, doomed: Doomed, ids: Sequence[str],
     is_named = col("session_id").is_in(forms) | col("trace_id").is_in([form.lower() for form in forms])
     is_in_service = (col("service") == service).fill_null(True) if service else pl.lit(True)
     traces = related.traces_in(items, items.files, is_named & is_in_service)
-    mapped = store.read_state("settings").get("settings", {}).get("attributes", {}).get("session", [])
-    logged = _carrying(store.logs, _is_key(_SESSION_KEY, mapped), forms, is_in_service)
+    logged = _carrying(store.logs, _is_session_key(store), forms, is_in_service)
     known = {*logged["value"], *traces["session_id"], *traces["trace_id"]}
     for table in (store.labels, store.trials):
         known.update(records.scan(table).filter(is_in_service).select("session_id").unique().collect().to_series())
@@ -100,7 +99,7 @@ def add_users(
     """With each session that has a span or a log record of theirs. Returns those of whom the store has nothing."""
     spelled = {given: spellings(store, given) for given in ids}
     forms = [form for some in spelled.values() for form in some]
-    is_key = col("key").is_in(attributes) if attributes else _is_key(_USER_KEY, [])
+    is_key = col("key").is_in(attributes) if attributes else col("key").str.contains(_USER_KEY)
     is_in_service = (col("service") == service).fill_null(True) if service else pl.lit(True)
     thumbs = records.scan(store.labels).filter(is_in_service, col("labeller").is_in(forms), source=records.FEEDBACK)
     known = set(thumbs.select("labeller").collect().to_series())
@@ -112,8 +111,24 @@ def add_users(
     return [given for given, some in spelled.items() if known.isdisjoint(some)]
 
 
-def _is_key(pattern: str, others: Sequence[str]) -> pl.Expr:
-    return col("key").str.contains(pattern) | col("key").is_in(others)
+def add_logged(store: Store, items: Table, doomed: Doomed) -> None:
+    """A sampler may pass log records and drop their spans. Those that name one of these sessions are its too."""
+    keys = pl.Series(doomed.trace_keys, dtype=pl.Int64)
+    logs = by_session.scan(store.logs, by_session.holding(store.logs.refresh(), "trace_key", keys))
+    pairs = logs.filter(col("trace_key").is_in(keys.implode())).select("trace_key", "service", "attributes")
+    pairs = pairs.explode("attributes").unnest("attributes").filter(_is_session_key(store)).collect()
+    # In a trace that has spans, it is they that say which session it is.
+    has_spans = related.traces_with(items, pairs["trace_key"])["trace_key"]
+    names = pairs.filter(~col("trace_key").is_in(has_spans.implode()), col("value") != "").select("service", "value")
+    named = [(service, session) for service, session in (*doomed.names, *names.rows()) if service and session]
+    for service in {service for service, _ in named}:
+        add_sessions(store, items, doomed, sorted({session for its, session in named if its == service}), service)
+
+
+def _is_session_key(store: Store) -> pl.Expr:
+    own = store.read_state("settings").get("settings", {}).get("attributes", {}).get("session", [])
+    known = (source for dialect in DIALECTS for source in dialect.facts.get("session", ()))
+    return col("key").is_in([*own, *(source for source in known if isinstance(source, str))])
 
 
 def _carrying(table: Table, is_key: pl.Expr, values: Sequence[str], where: pl.Expr) -> pl.DataFrame:
