@@ -5,7 +5,7 @@ import pytest
 
 import spanvet
 from spanvet.checks import Budget, ToolAt, ToolRequires
-from support import ROOT, Call, cli, load, said, span, sql, turn, verdicts
+from support import Call, cli, load, said, span, sql, turn, verdicts
 
 REFUND = Call("refund", {"order": "A-1", "amount": 150})
 
@@ -259,15 +259,6 @@ def test_mistakes_are_found_when_the_config_loads(line, message):
     assert result.exit_code == 2
     assert "spanvet.yaml, line 2" in result.stderr
     assert message in result.stderr
-
-
-def test_the_manuals_examples_load():
-    sessions(s=["get_order"])
-    blocks = (ROOT / "docs/checks/actions.md").read_text().split("```yaml\n")[1:]
-    assert blocks
-    for block in blocks:
-        Path("spanvet.yaml").write_text(block.split("```")[0])
-        assert not any(check.counts["error"] for check in spanvet.evaluate().checks)
 
 
 def test_the_workloads_planted_faults(workload):

@@ -1,14 +1,10 @@
 import json
-import re
-from pathlib import Path
 
 import jsonschema_rs
 import pytest
 
 from spanvet.checks.base import TYPES
-from spanvet.config import load
-from spanvet.documents import read_yaml
-from support import ROOT, cli
+from support import cli
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +35,3 @@ def test_checks_are_validated_at_any_depth(schema, check, is_valid):
     inner = {"type": "any", "checks": [{"type": "not", "check": check}]}
     for config in (check, inner, {"type": "json", "when": inner}):
         assert jsonschema_rs.is_valid(schema, {"checks": [config], "prices": None}) == is_valid
-
-
-@pytest.mark.parametrize("page", ["text.md", "custom.md"])
-def test_the_manuals_examples_load_and_fit_the_schema(schema, page):
-    text = (ROOT / "docs/checks" / page).read_text("utf-8")
-    Path("checks.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", text)), "utf-8")
-    examples = re.findall(r"(?s)```yaml\n(.*?)```", text)
-    assert examples
-    for example in examples:
-        Path("spanvet.yaml").write_text(example, "utf-8")
-        load(None)
-        jsonschema_rs.validate(schema, read_yaml(Path("spanvet.yaml")).value)

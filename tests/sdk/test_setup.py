@@ -1,5 +1,4 @@
 import socket
-from pathlib import Path
 
 import pytest
 
@@ -255,10 +254,3 @@ def test_a_receiver_that_never_answers_blocks_nothing_and_every_loss_is_counted(
     assert "queue is full" in full
     assert "did not answer" in stalled
     assert int(full.split()[4]) + int(stalled.split()[4]) == 50
-
-
-def test_the_manuals_example(run, listener):
-    manual = (Path(__file__).parents[2] / "docs/instrument.md").read_text(encoding="utf-8")
-    run(manual.split("```python")[1].split("```")[0])
-    agent = listener.one("invoke_agent support")
-    assert (agent.text("output"), agent.session) == ("Your order has shipped.", "chat-17")

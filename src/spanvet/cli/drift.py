@@ -14,7 +14,6 @@ import click
 
 from spanvet.cli.common import (
     config_option,
-    counted,
     format_option,
     print_table,
     printable,
@@ -125,7 +124,7 @@ def print_report(report: Report, store: str | None, config: str | None, *, brief
             if metric.corrected:
                 _say(f"{metric.name}, recent: {metric.corrected.summary}")
     if past := words.past(report):
-        click.secho(f"\nThe last {counted(len(past), 'alarm')} to end", bold=True)
+        click.secho("\nThe latest alarms to end", bold=True)
     for alarm in past:
         _say(f"{f'{alarm.service}, ' * several}{alarm.state} on {words.when(alarm.ended)}: {alarm.summary}", 2)
 

@@ -14,7 +14,7 @@ from spanvet.cli.common import config_option, format_option, print_json, printab
 @config_option
 @format_option()
 def command(text: str | None, reset: bool, store: str | None, config: str | None, output_format: str) -> None:
-    """Show what the store redacts, or what it would make of TEXT.
+    """Show what the store redacts, or what it makes of TEXT.
 
     The store keeps every rule that a config has given it, so that no command lets raw text in by oversight. To drop a
     rule, remove it from `redact:` and run this with --reset. What is already stored is never rewritten.

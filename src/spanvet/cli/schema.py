@@ -26,7 +26,9 @@ def json_schema() -> dict[str, Any]:
     from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
     from spanvet.checks.base import TYPES, Check
+    from spanvet.checks.judges import JudgeModel
     from spanvet.config import Config
+    from spanvet.runs.agent import Agent
 
     class Generator(GenerateJsonSchema):
         def field_title_should_be_set(self, schema: Any) -> bool:
@@ -59,6 +61,8 @@ def json_schema() -> dict[str, Any]:
             for kind, model in sorted(TYPES.items())
         ],
     }
+    for model in (Agent, JudgeModel):  # each takes a bare text too
+        definitions[model.__name__]["type"] = ["object", "string"]
     config = definitions.pop(name(Config))
     for section in config["properties"].values():
         if section.get("type") in ("array", "object"):  # a heading with nothing under it
