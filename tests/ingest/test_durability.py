@@ -136,7 +136,8 @@ def test_deltalake_syncs_its_commit_before_the_segment_goes():
     drain = [sys.executable, "-c", "from spanvet.store import Store; Store().drain()"]
     subprocess.run(["strace", "-fyo", "calls", "-e", "trace=fsync,%file", *drain], check=True)
     in_order = [
-        r"fsync\(\d+<\S+/spans/0+1-\w+\.parquet>",
+        r"fsync\(\d+<\S+/spans/\.0+1-\w+\.parquet",
+        r"rename\w*\([^\n]*/spans/0+1-\w+\.parquet\"",
         r"fsync\(\d+<\S+/spans>",
         r"fsync\(\d+<\S+/_delta_log/0+1\.json",
         r"(link|rename)\w*\([^\n]*/_delta_log/0+1\.json\"",

@@ -67,6 +67,7 @@ def command(
       spanvet serve --store traces/
     """
     from spanvet.api import open_store
+    from spanvet.ingest import memory
     from spanvet.ingest.access import READ, Access, Tls
     from spanvet.ingest.server import Server
     from spanvet.labels import feedback
@@ -79,6 +80,7 @@ def command(
         raise click.UsageError("Give both --tls-cert and --tls-key.")
     access = Access.from_environment(Tls(tls_cert, tls_key) if tls_cert and tls_key else None)
     os.environ.pop(READ, None)  # the checks and agents that the worker starts have no use for it
+    memory.economise()
     stopped = stop_on_signal()
     opened = open_store(store, config, create=True)
     supervisor = Supervisor(opened, settings := Path(config or "spanvet.yaml"))

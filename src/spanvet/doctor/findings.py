@@ -12,6 +12,7 @@ from typing import Any
 from duckdb import DuckDBPyConnection
 
 from spanvet.doctor.stacks import Stack, stack_of
+from spanvet.monitor.dates import is_well_dated
 from spanvet.store import Store
 from spanvet.wording import some
 
@@ -137,7 +138,14 @@ def examine(store: Store, database: DuckDBPyConnection) -> Diagnosis:
     for name, *found in rows(f"SELECT service, {counts} FROM stored.items WHERE NOT hidden GROUP BY 1"):
         services[name].sessions, services[name].model_calls, services[name].tool_calls = (int(n or 0) for n in found)
         services[name].stacks = [stack.name for stack in _stacks(rows, name)]
-    findings = [*_gaps(rows), *_losses(rows), *_unpriced(rows), *_refusals(store), *_damage(store)]
+    findings = [
+        *_gaps(rows),
+        *_losses(rows),
+        *_misdated(database),
+        *_unpriced(rows),
+        *_refusals(store),
+        *_damage(store),
+    ]
     if services and not any(service.stacks for service in services.values()):
         findings.insert(0, _unrecognised(rows, sum(service.spans for service in services.values())))
     return Diagnosis(list(services.values()), findings)
@@ -180,6 +188,21 @@ def _losses(rows: Rows) -> Iterator[Finding]:
             f"The sender dropped {attributes:,} attributes and {events:,} events from {spans:,} spans, at its limit.",
             "whatever they held: often the session id, the tokens or a part of the messages",
             "Set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000 and OTEL_SPAN_EVENT_COUNT_LIMIT=10000 where the agent runs.",
+        )
+
+
+def _misdated(database: DuckDBPyConnection) -> Iterator[Finding]:
+    query = "SELECT service, session_id, start_ns, end_ns FROM stored.items WHERE item = 'session' AND NOT hidden"
+    sessions = database.sql(query).pl()
+    wrong = sessions.filter(~is_well_dated(sessions["end_ns"])).sort("service", "session_id")
+    for service, ids in wrong.group_by("service", maintain_order=True).agg("session_id").rows():
+        yield Finding(
+            "wrong-clock",
+            service,
+            len(ids),
+            f"{len(ids):,} sessions are dated before 2000, or far ahead of all others: {some(ids, 3)}.",
+            "drift and objectives, which leave them out; budgets on time; --since and --until",
+            "Set the sender's clock, and give every span its start and end in nanoseconds.",
         )
 
 

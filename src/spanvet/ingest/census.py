@@ -5,6 +5,7 @@ A bound from the bytes alone settles nearly every request. Only one whose bound 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -20,6 +21,7 @@ _CHUNK_BYTES = 1 << 20
 _COPIES = 16  # of a request of the largest size: each level of nesting is copied once
 _DEPTH = 110  # protobuf refuses what lies deeper
 _STORED_AS_JSON = ("ArrayValue", "KeyValueList", "Resource", "InstrumentationScope")
+_WIDE_JSON_BYTES = 32 << 20  # one character past U+FFFF makes Python use four bytes for each in its text
 _NOT_JSON_MARKS = bytes(set(range(256)) - set(b'",[{'))
 
 
@@ -39,6 +41,10 @@ def _tags(data: Any) -> int:
     return int(sum(np.count_nonzero(part & 7 == 2) for part in _chunks(data)))
 
 
+def _is_wide(text: bytes) -> bool:
+    return any(part.max() >= 0xF0 for part in _chunks(text)) or bool(re.search(rb"\\u[dD][89abAB]", text))
+
+
 def _too_many() -> TooLarge:
     return TooLarge(f"the request has more than {FULL.values:,} values; send smaller batches")
 
@@ -47,6 +53,10 @@ def check_json(body: bytes) -> None:
     """Each member of an object and each item of a list follows a comma or a bracket."""
     if len(body) <= FULL.values:
         return
+    if len(body) > _WIDE_JSON_BYTES and _is_wide(body):
+        raise TooLarge(
+            f"JSON with characters such as emoji may have {_WIDE_JSON_BYTES >> 20} MiB; send smaller batches"
+        )
     count, is_in_text, escape = 0, False, b""
     for start in range(0, len(body), _CHUNK_BYTES):
         part = (escape + body[start : start + _CHUNK_BYTES]).replace(b"\\\\", b"")

@@ -18,7 +18,6 @@ from spanvet.ingest.otlp import SIGNALS, Incomplete, Refused, Signal, Unauthoriz
 from spanvet.ingest.receiver import UPLOAD_SECONDS, Receiver, metrics_response, status_of
 
 _METRICS = "opentelemetry.proto.collector.metrics.v1.MetricsService"
-_READERS = 2  # a call's size is known only once it has been read
 
 
 def start(receiver: Receiver, access: Access, host: str, port: int) -> tuple[Any, int]:
@@ -47,14 +46,13 @@ def start(receiver: Receiver, access: Access, host: str, port: int) -> tuple[Any
 class _Calls:
     def __init__(self, receiver: Receiver, access: Access) -> None:
         self._receiver, self._tokens = receiver, access.send
-        self._reading = threading.Semaphore(_READERS)
 
     def export(self, signal: Signal | None, messages: Iterator[bytes], context: Any) -> Any:
         try:
             if self._tokens and not self._tokens.admit(dict(context.invocation_metadata())):
                 raise Unauthorized
             with ExitStack() as reserved:
-                with self._reading:
+                with self._receiver.blind_reads:
                     request = self._read(messages, context)
                     reserved.enter_context(self._receiver.room_for(len(request)))
                 return (self._receiver.accept(signal, request) if signal else metrics_response()).SerializeToString()

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from anyio import CapacityLimiter, to_thread
 from google.protobuf.json_format import MessageToJson
 from google.rpc.status_pb2 import Status
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -34,8 +34,9 @@ _PREFIXES = ("", "/api/public/otel", "/otel")
 
 
 def routes(receiver: Receiver) -> list[Route]:
+    threads = CapacityLimiter(8)  # its own, so that health is answered however many requests wait
     exports = [
-        Route(prefix + signal.path, partial(_export, receiver, signal), methods=["POST"])
+        Route(prefix + signal.path, partial(_export, receiver, threads, signal), methods=["POST"])
         for signal in SIGNALS
         for prefix in _PREFIXES
     ]
@@ -58,7 +59,7 @@ def refusal(receiver: Receiver, request: Request, error: Refused) -> Response:
     return _reply(request, status_of(error), error.http_status, headers)
 
 
-async def _export(receiver: Receiver, signal: Signal, request: Request) -> Response:
+async def _export(receiver: Receiver, threads: CapacityLimiter, signal: Signal, request: Request) -> Response:
     encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
     try:
         if _media_type(request) not in (_PROTOBUF, "application/protobuf", _JSON):
@@ -68,7 +69,8 @@ async def _export(receiver: Receiver, signal: Signal, request: Request) -> Respo
         with ExitStack() as reserved:
             body = await _body(request, receiver, reserved)
             is_json = _media_type(request) == _JSON
-            reply = await run_in_threadpool(receiver.accept, signal, body, is_json=is_json, encoding=encoding)
+            accept = partial(receiver.accept, signal, body, is_json=is_json, encoding=encoding)
+            reply = await to_thread.run_sync(accept, limiter=threads)
     except Refused as error:
         return refusal(receiver, request, error)
     except (ClientDisconnect, TimeoutError):

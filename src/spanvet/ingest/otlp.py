@@ -28,7 +28,7 @@ class Limits:
     repeated_bytes: int  # of its resources and scopes, once each record has its copy
 
 
-FULL = Limits(records=250_000, values=2_000_000, nested_bytes=32 << 20, repeated_bytes=128 << 20)
+FULL = Limits(records=250_000, values=2_000_000, nested_bytes=24 << 20, repeated_bytes=128 << 20)
 
 
 class Refused(SpanvetError):

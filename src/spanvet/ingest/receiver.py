@@ -17,7 +17,7 @@ from google.rpc.error_details_pb2 import BadRequest
 from google.rpc.status_pb2 import Status
 
 from spanvet.errors import SpanvetError
-from spanvet.ingest import otlp
+from spanvet.ingest import memory, otlp
 from spanvet.ingest.otlp import FULL, TRACES, Refusals, Signal, TooLarge, Unavailable, Undecodable
 from spanvet.ingest.redaction import redactor
 from spanvet.ingest.tally import Tally
@@ -34,7 +34,7 @@ _DRAIN_SECONDS = 1.0
 _PROBE_SECONDS, _PROBE_BYTES = 1.0, 64 << 10
 # Decoding is what takes memory. A request tries to make do with one share of it, then with two, then with all.
 _SHARES = 4
-_SHARE_BYTES, _SHARE_RECORDS, _SHARE_REPEATED_BYTES = 2 << 20, 25_000, 16 << 20
+_SHARE_BYTES, _SHARE_RECORDS, _SHARE_REPEATED_BYTES = 3 << 19, 25_000, 16 << 20
 
 
 def status_of(error: SpanvetError) -> Any:
@@ -63,6 +63,7 @@ class Receiver:
         self._max_in_flight = 2 * max(max_request_bytes, otlp.MAX_REQUEST_BYTES)  # in memory
         self._state, self._probing, self._next_in_line = threading.Lock(), threading.Lock(), threading.Lock()
         self._shares = threading.Semaphore(_SHARES)
+        self.blind_reads = threading.Semaphore(2)  # of requests whose size shows only afterwards, as over gRPC
         self._wake = threading.Event()
         self._stopping = False
         self._in_flight = self._undrained = 0
@@ -93,7 +94,9 @@ class Receiver:
         """Returns the export response, once the request's valid records are on disk."""
         for shares in (1, 2, _SHARES):
             with suppress(*([TooLarge] if shares < _SHARES else [])), self._memory(shares):
-                refusals = self._take(signal, body, shares, is_json, encoding)
+                size, refusals = self._take(signal, body, shares, is_json, encoding)
+                if size > _DRAIN_BYTES:  # moving these rows takes so much that no other may be decoded meanwhile
+                    self._try_to_drain()
                 break
         response = signal.response()
         if refusals.counts:
@@ -107,12 +110,18 @@ class Receiver:
             with self._next_in_line:
                 for _ in range(shares):
                     held.enter_context(self._shares)
+            if shares == _SHARES:
+                held.enter_context(self.blind_reads)
             try:
                 yield
             except MemoryError:
                 raise Unavailable("the receiver is short of memory; retry shortly, or send smaller batches") from None
+            finally:
+                if shares == _SHARES:
+                    memory.give_back()
 
-    def _take(self, signal: Signal, body: bytes, shares: int, is_json: bool, encoding: str) -> Refusals:
+    def _take(self, signal: Signal, body: bytes, shares: int, is_json: bool, encoding: str) -> tuple[int, Refusals]:
+        """Returns what its rows take in memory, and which were left out."""
         from spanvet.ingest import census
         from spanvet.ingest.decode import decode
         from spanvet.ingest.inflate import inflate
@@ -129,10 +138,11 @@ class Receiver:
         else:
             census.check_protobuf(signal, body)
             decoded = decode(signal, body, limits=limits)
+        del body
         if decoded.rows.num_rows:
             self._journal(signal, decoded.rows)
         self.tally.add(signal, decoded.rows.num_rows, decoded.refusals)
-        return decoded.refusals
+        return decoded.rows.get_total_buffer_size(), decoded.refusals
 
     def _journal(self, signal: Signal, rows: pa.Table) -> None:
         with self._writing():
@@ -142,7 +152,6 @@ class Receiver:
             self.last_accepted = time.monotonic()
             self._undrained += rows.get_total_buffer_size()
             if self._undrained >= _DRAIN_BYTES:
-                self._undrained = 0
                 self._wake.set()
 
     @contextmanager
@@ -189,22 +198,24 @@ class Receiver:
             self._wake.wait(_DRAIN_SECONDS)
             self._wake.clear()
             is_last = self._stopping
-            try:
-                self._drain()
-                self._drain_problem = ""
-            except BaseException as error:  # a panic in a data library is no Exception
-                self._drain_problem = "the receiver cannot move its journal into the tables"
-                self.tally.say(f"Cannot write to the store {self._store.path}; its journal keeps the spans ({error})")
-                time.sleep(0 if is_last else _DRAIN_SECONDS)
+            self._try_to_drain()
             if is_last:
                 return
+            time.sleep(_DRAIN_SECONDS if self._drain_problem else 0)
 
-    def _drain(self) -> None:
+    def _try_to_drain(self) -> None:
         try:
-            self._store.drain()
-            self.tally.save(self._store)
-        finally:
-            self.backlog, self.damaged_segments = self._store.journal.size(), len(self._store.journal.damaged())
+            try:
+                self._undrained = 0
+                self._store.drain()
+                self.tally.save(self._store)
+            finally:
+                journal = self._store.journal
+                self.backlog, self.damaged_segments = journal.size(), len(journal.damaged())
+            self._drain_problem = ""
+        except BaseException as error:  # a panic in a data library is no Exception
+            self._drain_problem = "the receiver cannot move its journal into the tables"
+            self.tally.say(f"Cannot write to the store {self._store.path}; its journal keeps the spans ({error})")
 
     def stop(self) -> None:
         self._stopping = True

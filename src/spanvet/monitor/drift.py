@@ -19,6 +19,7 @@ from spanvet.labels import correction
 from spanvet.labels.drawing import random_plans
 from spanvet.monitor import agreement, drift_state, metrics, metrics_topics, objectives
 from spanvet.monitor import report_words as words
+from spanvet.monitor.dates import is_well_dated
 from spanvet.monitor.drift_metric import RECENT_HOURS, Watcher
 from spanvet.monitor.metrics import FIELD, HOUR_NS, Source
 from spanvet.monitor.report import Alarm, Metric, ObjectiveAlert, Report
@@ -27,6 +28,7 @@ from spanvet.stats.changes import Rules
 from spanvet.store import Store
 from spanvet.store.table import Table
 from spanvet.times import from_ns, to_ns
+from spanvet.wording import counted
 
 col = pl.col
 _STATES = ["worse", "changed", "better", "steady", "not enough data"]
@@ -61,11 +63,15 @@ def _build(store: Store, items: Table, job: Job) -> Report:
     sessions = metrics.read_sessions(items, job.selection, attributes)
     # What retention spared of a period is no fair sample of it.
     sessions = sessions.filter(~col("session_key").is_in(store.read_state("retention").get("outlived", [])))
+    found_count, sessions = len(sessions), sessions.filter(is_well_dated(sessions["end_ns"])).drop("start_ns")
+    misdated = found_count - len(sessions)
     # The spans' clock may be ahead of ours.
     now = max(time.time_ns(), sessions["end_ns"][-1] if len(sessions) else 0)
     settled = min(now, job.selection.until_ns or now) - settings.settle // timedelta(microseconds=1) * 1000
     sessions = sessions.head(sessions["end_ns"].search_sorted(settled - settled % objectives.TICK_NS))
     report = Report(sessions=len(sessions), false_alarms=settings.false_alarms)
+    if misdated:
+        report.notes.append(f"Left out for dates that cannot be right: {counted(misdated, 'session')}.")
     surveyed = metrics.survey(store.scores.refresh(), job.checks)
     alarms: list[Alarm] = []
     alerts: list[ObjectiveAlert] = []

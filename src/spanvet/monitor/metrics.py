@@ -12,6 +12,7 @@ import polars as pl
 from spanvet.checks.base import Check
 from spanvet.checks.engine import Selection
 from spanvet.checks.scope import attribute
+from spanvet.monitor.dates import EARLIEST_NS
 from spanvet.monitor.report import Unit
 from spanvet.stats.changes import Series
 from spanvet.store import by_session
@@ -99,11 +100,22 @@ def _facts(items: pl.LazyFrame, selection: Selection, attributes: Sequence[str])
     fields = {name: attribute(name) for name in attributes} | fields
     knows_tools = col("complete") & col("tools_known")
     sessions = items.filter(selection.in_window()).select(
-        *("session_key", "fingerprint", "service", "session_id", "end_ns", "draw", "weight", "complete", "tools_known"),
+        *(
+            "session_key",
+            "fingerprint",
+            "service",
+            "session_id",
+            "start_ns",
+            "end_ns",
+            "draw",
+            "weight",
+            "complete",
+            "tools_known",
+        ),
         *("turns", "input_tokens", "output_tokens", "cost_usd", "service_version", "resource", "attributes"),
     )
     return sessions.join(inside, on="session_key", how="left").select(
-        *("session_key", "fingerprint", "session_id", "end_ns"),
+        *("session_key", "fingerprint", "session_id", "start_ns", "end_ns"),
         col("service").cast(pl.Categorical),
         col("draw", "reply_chars").cast(pl.Float32),
         pl.when("complete")
@@ -153,7 +165,7 @@ def survey(scores: Table, checks: Sequence[Check]) -> pl.DataFrame:
     passed, score = col("status") == "pass", col("score")
     return (
         of_traffic(scores, checks)
-        .filter(col("status").is_in(["pass", "fail"]))
+        .filter(col("status").is_in(["pass", "fail"]), col("start_ns") >= EARLIEST_NS)
         .with_columns(hour=col("start_ns") // HOUR_NS)
         .group_by("service", "check_name")
         .agg(

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from spanvet.checks.sums import STATUSES, over_units, rate_of
+from spanvet.monitor.dates import EARLIEST_NS, is_well_dated
 from spanvet.monitor.metrics import HOUR_NS
 from spanvet.monitor.report import Point
 from spanvet.stats.levels import Level, level
@@ -52,14 +53,20 @@ class Figures:
 
 def figures(data: Snapshot, wanted: Filter) -> Figures | None:
     """None if no session fits."""
-    sessions = wanted.sessions(data).select("fingerprint", "start_ns", "cost_usd", "latency_ms", "weight")
+    sessions = wanted.sessions(data).select("fingerprint", "start_ns", "end_ns", "cost_usd", "latency_ms", "weight")
     if sessions.is_empty():
         return None
-    first, last = sessions["start_ns"][-1], sessions["start_ns"][0]
+    # A session with a wrong date counts in the totals. It has no place in a chart, and no latency to go by.
+    sessions = sessions.with_columns(is_dated=is_well_dated(data.sessions["end_ns"]))
+    sessions = sessions.with_columns(latency_ms=pl.when("is_dated").then("latency_ms"))
+    starts = sessions["start_ns"].filter(sessions["is_dated"] | (not sessions["is_dated"].any()))
+    first, last = starts[-1], starts[0]
     steps = itertools.chain([1, 3, 6, 24, 48, 96], (168 * 2**power for power in itertools.count()))
     hours = next(step for step in steps if (last - first) / (step * HOUR_NS) < _MOST_STRETCHES)
     step, (since, until) = hours * HOUR_NS, wanted.window
     sessions = sessions.with_columns(stretch=col("start_ns") // step)
+
+    charted = range(first // step, last // step + 1)
 
     def point(stretch: int, found: Level) -> Point:
         start, end = stretch * step, (stretch + 1) * step
@@ -72,6 +79,7 @@ def figures(data: Snapshot, wanted: Filter) -> Figures | None:
 
     sessions = sessions.with_columns(has_failed=has_any(verdicts["place"].filter(verdicts["fail"] > 0)))
     parts = {stretch: part for (stretch,), part in sessions.reverse().partition_by("stretch", as_dict=True).items()}
+    parts = {stretch: part for stretch, part in parts.items() if stretch in charted}
 
     def totals(value: Callable[[pl.DataFrame], float]) -> list[Point]:
         sums = {stretch: value(part) for stretch, part in parts.items()}
@@ -85,7 +93,7 @@ def figures(data: Snapshot, wanted: Filter) -> Figures | None:
         priced=sessions["cost_usd"].count(),
         cost_usd=float(sessions["cost_usd"].sum()),
         latency=_latency(sessions),
-        checks=_checks(data, verdicts, point),
+        checks=_checks(data, verdicts, charted, point),
         volumes=totals(len),
         failures=totals(lambda part: int(part["has_failed"].sum())),
         costs=totals(lambda part: float(part["cost_usd"].sum())),
@@ -101,7 +109,9 @@ def _latency(sessions: pl.DataFrame) -> Level | None:
     return level(timed["latency_ms"].to_numpy(), timed["weight"].to_numpy(), "log")
 
 
-def _checks(data: Snapshot, verdicts: pl.DataFrame, point: Callable[[int, Level], Point]) -> list[CheckFigures]:
+def _checks(
+    data: Snapshot, verdicts: pl.DataFrame, charted: range, point: Callable[[int, Level], Point]
+) -> list[CheckFigures]:
     """The sums are over sessions, so those of the stretches add up to the period's."""
     count = len(data.checks)
     units = verdicts.with_columns(
@@ -114,7 +124,7 @@ def _checks(data: Snapshot, verdicts: pl.DataFrame, point: Callable[[int, Level]
         points = [
             point(row["check_name"] // count, Level(rate.value, rate.low, rate.high, row["sessions"]))
             for row in own.rows(named=True)
-            if (rate := rate_of(row))
+            if row["check_name"] // count in charted and (rate := rate_of(row))
         ]
         whole = own.sum().row(0, named=True)
         if check.is_configured or len(own):
@@ -127,7 +137,7 @@ def _checks(data: Snapshot, verdicts: pl.DataFrame, point: Callable[[int, Level]
 
 
 def _releases(data: Snapshot, wanted: Filter, first: int, last: int) -> list[tuple[int, str]]:
-    ever = wanted.but(since=None, until=None).sessions(data)
+    ever = wanted.but(since=None, until=None).sessions(data).filter(col("start_ns") >= EARLIEST_NS)
     seen = ever.group_by("service", "service_version").agg(col("start_ns").min())
     is_later = col("start_ns") > col("start_ns").min().over("service")
     new = seen.filter(is_later, col("service_version").is_not_null(), col("start_ns").is_between(first, last))

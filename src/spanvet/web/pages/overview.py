@@ -7,6 +7,7 @@ from datetime import datetime
 
 from starlette.responses import Response
 
+from spanvet.monitor.dates import is_well_dated
 from spanvet.monitor.metrics import HOUR_NS
 from spanvet.times import iso, parse_time
 from spanvet.web.figures import figures
@@ -33,7 +34,7 @@ def show(visit: Visit) -> Response:
     data = visit.data
     asked = Filter.of({name: visit.query.get(name, "") for name in ("service", "since", "until")})
     if not (asked.get("since") or asked.get("until")):
-        times = asked.sessions(data)["start_ns"]
+        times = asked.sessions(data).filter(is_well_dated(data.sessions["end_ns"]))["start_ns"]
         asked = asked.but(since="30d" if len(times) and times[0] > time.time_ns() - 720 * HOUR_NS else _EVER)
     wanted = asked.but(since=None) if asked.get("since") == _EVER else asked
     wanted = wanted.but(since=_fixed(wanted.get("since")), until=_fixed(wanted.get("until")))
