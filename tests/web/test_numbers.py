@@ -119,3 +119,14 @@ def test_each_drift_tile_leads_to_its_own_sessions(serve):
         wanted = round(recent.sessions * (recent.value if name.startswith("sessions") else 1))
         found = [counts_at(served, href)[0] for href, _ in links(tile)[:1]]
         assert found == ([] if "agreement" in name else [wanted]), name
+
+
+def test_a_merged_mode_leads_to_the_sessions_of_both(serve):
+    load(turn("one") + turn("two") + turn("three"))
+    labels = spanvet.Labels()
+    for session, mode in [("one", "rude"), ("two", "curt"), ("three", "slow")]:
+        labels.add(session, "fail", modes=mode)
+    served = serve()
+    assert counts_at(served, "/sessions?mode=rude")[0] == 1
+    labels.merge_modes("curt", "rude")
+    assert counts_at(served, "/sessions?mode=rude")[0] == labels.modes().modes[0].sessions == 2

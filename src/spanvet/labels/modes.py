@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
@@ -84,13 +84,22 @@ def _state(store: Store) -> dict[str, Any]:
     return {"proposed": {}, "accepted": {}, "merged": {}} | store.read_state("modes")
 
 
+def merges(store: Store) -> dict[str, str]:
+    """What each merged mode counts as."""
+    return dict(_state(store)["merged"])
+
+
+def renamed(merged: Mapping[str, str]) -> pl.Expr:
+    return col("modes").list.eval(pl.element().replace(merged).unique(maintain_order=True))
+
+
 def tagged(store: Store, items: Table, check: str | None = None) -> pl.DataFrame:
     """People's standing labels in the order of reading, each with its `session`, and with merged modes renamed."""
     labels = records.standing(store).filter(check is None or col("check_name") == check)
     labels = labels.with_columns(read_ns=col("labelled_ns").min().over("subject"), modes=col("modes").fill_null([]))
     labels = subjects.followed(items, records.latest(labels)).sort("read_ns", "labelled_ns")
-    renamed = col("modes").list.eval(pl.element().replace(_state(store)["merged"]))
-    return labels.with_columns(renamed, session=pl.coalesce("session_id", col("subject").str.strip_prefix("item:")))
+    session = pl.coalesce("session_id", col("subject").str.strip_prefix("item:"))
+    return labels.with_columns(renamed(merges(store)), session=session)
 
 
 def analyse(store: Store, items: Table, check: str | None) -> Analysis:

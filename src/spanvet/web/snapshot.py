@@ -16,7 +16,7 @@ from spanvet.api import DEMO_SERVICE
 from spanvet.checks.pieces import chunks
 from spanvet.checks.sums import by_unit
 from spanvet.config import Config
-from spanvet.labels import records
+from spanvet.labels import modes, records
 from spanvet.runs.results import STATUSES as WORST_FIRST
 from spanvet.store import Store
 from spanvet.store.by_session import scan_paths
@@ -182,7 +182,7 @@ class Reader:
         self._store = store
         self._sessions: dict[Paths, list[pl.DataFrame]] = {}
         self._scores: dict[Paths, list[pl.DataFrame]] = {}
-        self._last: tuple[Hashable, int, Snapshot] | None = None
+        self._last: tuple[Hashable, object, Snapshot] | None = None
 
     def read(self, config: Config) -> Snapshot:
         now, store = time.time(), self._store
@@ -190,12 +190,14 @@ class Reader:
         if set(items.schema.names) - set(scan_paths(items.empty_file).collect_schema()):
             items = store.items("none").refresh()  # another release derived it, and it is about to be replaced
         scores, spans = store.scores.refresh(), store.spans.refresh()
-        state, labelled = (items.folder.name, items.version, scores.version, id(config)), store.labels.refresh().version
+        state, merged = (items.folder.name, items.version, scores.version, id(config)), modes.merges(store)
+        labelled = store.labels.refresh().version, merged
         if self._last is None or self._last[0] != state:
-            self._last = state, -1, self._snapshot(items, scores, config)
+            self._last = state, None, self._snapshot(items, scores, config)
         snapshot = self._last[2]
         if self._last[1] != labelled:
-            snapshot = replace(snapshot, labels=_labels(store, snapshot), _remembered=OrderedDict())
+            labels = _labels(store, snapshot).with_columns(modes.renamed(merged))
+            snapshot = replace(snapshot, labels=labels, _remembered=OrderedDict())
         self._last = state, labelled, snapshot
         is_behind = spans.last_batch() > items.progress("spans")
         snapshot.behind_since = items.committed_at() if is_behind else None
