@@ -34,10 +34,8 @@ class Arrivals:
 
     def idle_batch(self, listed_at: float, rebuilt_batch: int) -> int:
         """For sessions that are rebuilt up to `rebuilt_batch`, and the spans as the store has last listed them."""
-        before, last = (
-            (self._idle_batch, len(self._waiting)),
-            self._waiting[-1][0] if self._waiting else self._idle_batch,
-        )
+        before = self._idle_batch, len(self._waiting)
+        last = self._waiting[-1][0] if self._waiting else self._idle_batch
         self._waiting += [[f.high["batch"], f.written] for f in self._store.spans.files if f.high["batch"] > last]
         for entry in self._waiting:
             entry[1] = min(entry[1], time.time())  # the clock may have been set back

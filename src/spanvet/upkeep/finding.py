@@ -115,8 +115,8 @@ def add_logged(store: Store, items: Table, doomed: Doomed) -> None:
     """A sampler may pass log records and drop their spans. Those that name one of these sessions are its too."""
     keys = pl.Series(doomed.trace_keys, dtype=pl.Int64)
     logs = by_session.scan(store.logs, by_session.holding(store.logs.refresh(), "trace_key", keys))
-    pairs = logs.filter(col("trace_key").is_in(keys.implode())).select("trace_key", "service", "attributes")
-    pairs = pairs.explode("attributes").unnest("attributes").filter(_is_session_key(store)).collect()
+    logs = logs.filter(col("trace_key").is_in(keys.implode())).select("trace_key", "service", "attributes")
+    pairs = logs.explode("attributes").unnest("attributes").filter(_is_session_key(store)).collect()
     # In a trace that has spans, it is they that say which session it is.
     has_spans = related.traces_with(items, pairs["trace_key"])["trace_key"]
     names = pairs.filter(~col("trace_key").is_in(has_spans.implode()), col("value") != "").select("service", "value")

@@ -122,7 +122,7 @@ def _work(store: Store, orders: Orders, stopped: threading.Event) -> None:
     while not stopped.is_set():
         if first.is_due(rebuilding.next_at):
             first.start(rebuilding.run)
-        elif first.is_busy() and midway.is_due(rebuilding.tell_at):
+        elif rebuilding.progress and first.is_busy() and midway.is_due(rebuilding.tell_at):
             midway.start(rebuilding.tell)
         if upkeep.is_due(upkeep_at):
             upkeep.start(tidying)
