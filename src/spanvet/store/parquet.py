@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 # The commit log keeps the range of these columns. It keeps none of any text, which would outlive a delete.
 RANGED = ("batch", "revision", "start_ns", "end_ns")
 # Columns with many distinct values. A dictionary on them costs time and saves nothing.
-_UNIQUE = ("span_id", "record_id", "start_ns", "end_ns", "began_ns", "ended_ns", "input", "output", "body", "value")
+_UNIQUE = ("span_id", "record_id", "input", "output", "body", "value")
 _ROW_GROUP_BYTES = 8 << 20
 
 
@@ -20,11 +20,16 @@ def encode(rows: pa.Table) -> pa.Buffer:
     import pyarrow.parquet as pq
 
     sink, size = pa.BufferOutputStream(), rows.nbytes
+    times = [name for name in rows.schema.names if name.endswith("_ns")]
+    repetitive = [path for path in _leaves(rows.schema) if path.rpartition(".")[2] not in (*_UNIQUE, *times)]
     with pq.ParquetWriter(
         sink,
         rows.schema,
         compression="zstd",
-        use_dictionary=[path for path in _leaves(rows.schema) if path.rpartition(".")[2] not in _UNIQUE],
+        compression_level=3,
+        data_page_size=2 << 20,  # as far back as that level looks for repeats
+        use_dictionary=repetitive,
+        column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
         write_statistics=[name for name in (*RANGED, "item") if name in rows.schema.names],
         store_schema=False,
     ) as writer:
