@@ -39,6 +39,8 @@ def parse_time(value: str | datetime) -> datetime:
                 raise SpanvetError(
                     f"{value!r} is not a time. Write 2027-01-31, 2027-01-31T14:00, or a time ago such as 24h or 7d."
                 ) from None
+    if value.tzinfo and not datetime.min.replace(tzinfo=UTC) <= value <= datetime.max.replace(tzinfo=UTC):
+        raise SpanvetError(f"{value.isoformat()} lies outside the years 1 to 9999 in UTC.")
     return value if value.tzinfo else value.replace(tzinfo=UTC)
 
 

@@ -11,11 +11,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import ptars
 import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool
 
 from spanvet.ingest.otlp import FULL, MAX_REQUEST_BYTES, Signal, TooLarge, Undecodable
+from spanvet.ingest.wire import decoded
 
 _CHUNK_BYTES = 1 << 20
 _COPIES = 16  # of a request of the largest size: each level of nesting is copied once
@@ -96,11 +96,11 @@ def check_protobuf(signal: Signal, body: bytes) -> None:
 
 def _parts(kind: Any, messages: pa.Array) -> list[tuple[Any, pa.Array]]:
     """Each field that repeats or is a message, with all its values, still encoded."""
-    fields, handler = _outline(kind)
+    fields, outline = _outline(kind)
     try:
-        columns = handler.array_to_record_batch(messages).columns if fields else []
+        columns = decoded(outline, messages).columns if fields else []
     except ValueError as error:
-        raise Undecodable(f"the request is corrupt ({error})") from error
+        raise Undecodable(f"the request cannot be decoded ({error})") from error
     return [(field, column.values) for field, column in zip(fields, columns, strict=True)]
 
 
@@ -110,4 +110,4 @@ def _outline(kind: Any) -> tuple[list[Any], Any]:
     listed = [{"name": f.name, "number": f.number, "type": f.TYPE_BYTES, "label": "LABEL_REPEATED"} for f in fields]
     file = descriptor_pb2.FileDescriptorProto(name="outline", message_type=[{"name": "Outline", "field": listed}])
     outline = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
-    return fields, ptars.HandlerPool([outline]).get_for_message(outline.message_types_by_name["Outline"])
+    return fields, outline.message_types_by_name["Outline"]

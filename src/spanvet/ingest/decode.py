@@ -18,7 +18,7 @@ from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from spanvet.ingest.otlp import FULL, LOGS, TRACES, Limits, Refusals, Signal, TooLarge, Undecodable
-from spanvet.ingest.values import attributes, plain_map, typed_text
+from spanvet.ingest.values import attributes, in_parts, plain_map, typed_text
 from spanvet.ingest.wire import to_arrow
 from spanvet.store.schemas import SCHEMAS
 
@@ -107,14 +107,15 @@ def _origin(resource: bytes | None, resource_url: str, scope: bytes | None, scop
     owner.ClearField("attributes")
     rest = {
         "scope_version": library.version,
-        "scope_attributes": plain_map(library.attributes),
+        "scope_attributes": in_parts(plain_map(library.attributes)),
         "scope_dropped_attributes": library.dropped_attributes_count,
         "scope_schema_url": scope_url,
         "resource_schema_url": resource_url,
         **{f"resource_{k}": v for k, v in MessageToDict(owner, preserving_proto_field_name=True).items()},
     }
     service = str(described.get("service.name") or "unknown_service")
-    return service, orjson.dumps(described), library.name, orjson.dumps({k: v for k, v in rest.items() if v})
+    origin = orjson.dumps({k: v for k, v in rest.items() if v})
+    return service, orjson.dumps(in_parts(described)), library.name, origin
 
 
 _remembered_origin = lru_cache(256)(_origin)

@@ -10,6 +10,7 @@ import base64
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -49,10 +50,9 @@ class LongList:
 
 def parse(text: bytes) -> Any:
     """Parses JSON. Half of a character, as left by cutting a string short, becomes U+FFFD."""
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
-        pass
+    if len(text) <= 12 << 20:  # orjson reserves twelve times as much, and crashes if memory then runs out
+        with suppress(orjson.JSONDecodeError):
+            return orjson.loads(text)
     try:
         if _HALF_ESCAPE.search(text):  # no valid text has the byte ff, so it can stand for an escaped backslash
             text.decode()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyVa
 
 from spanvet.store.schemas import ATTRIBUTES
 
+_PART = 100_000
+
 
 def plain(value: AnyValue) -> Any:
     """A value as JSON holds it. Bytes and numbers that are not finite keep their OTLP wrapper, and so their type."""
@@ -22,9 +25,9 @@ def plain(value: AnyValue) -> Any:
         case "string_value":
             return value.string_value
         case "kvlist_value":
-            return plain_map(value.kvlist_value.values)
+            return in_parts(plain_map(value.kvlist_value.values))
         case "array_value":
-            return [plain(item) for item in value.array_value.values]
+            return in_parts([plain(item) for item in value.array_value.values])
         case "int_value":
             return value.int_value
         case "bool_value":
@@ -35,6 +38,15 @@ def plain(value: AnyValue) -> Any:
         case "bytes_value":
             return {"bytesValue": base64.b64encode(value.bytes_value).decode()}
     return None
+
+
+def in_parts(whole: list[Any] | dict[str, Any]) -> Any:
+    """For orjson, which reserves up to 512 bytes for each item of a list or a map, and crashes if it cannot get them."""
+    if len(whole) <= _PART:
+        return whole
+    items, kind = iter(whole.items() if isinstance(whole, dict) else whole), type(whole)
+    parts = [orjson.dumps(kind(islice(items, _PART))) for _ in range(0, len(whole), _PART)]
+    return orjson.Fragment(parts[0][:1] + b",".join(part[1:-1] for part in parts) + parts[0][-1:])
 
 
 def plain_map(pairs: Any) -> dict[str, Any]:
@@ -68,9 +80,13 @@ _TYPES: list[tuple[str, str, Callable[[pa.Array], pa.Array]]] = [
     (
         "array_value",
         "array",
-        _each_distinct(lambda v: orjson.dumps([plain(x) for x in ArrayValue.FromString(v).values])),
+        _each_distinct(lambda v: orjson.dumps(in_parts([plain(x) for x in ArrayValue.FromString(v).values]))),
     ),
-    ("kvlist_value", "map", _each_distinct(lambda v: orjson.dumps(plain_map(KeyValueList.FromString(v).values)))),
+    (
+        "kvlist_value",
+        "map",
+        _each_distinct(lambda v: orjson.dumps(in_parts(plain_map(KeyValueList.FromString(v).values)))),
+    ),
 ]
 _NAMES = pa.array([*(name for _, name, _ in _TYPES), "empty"])
 
