@@ -6,6 +6,7 @@ import csv
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -56,12 +57,12 @@ def rows_of(result: DuckDBPyConnection) -> tuple[list[str], Iterator[list[Any]]]
 
 def write_csv(output: TextIO, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     writer = csv.writer(output)
-    writer.writerow(map(_inert, names))  # a pivot makes them from values
-    writer.writerows(map(_inert, row) for row in rows)
+    writer.writerow(map(inert, names))  # a pivot makes them from values
+    writer.writerows(map(inert, row) for row in rows)
 
 
-def _inert(value: Any) -> Any:
+def inert(value: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value

@@ -38,7 +38,8 @@ _LOOKS = [
     (("eyJ",), r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
     (("PRIVATE KEY",), r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z)"),
     (("earer ",), r"\b([Bb]earer )(?=[\w.~+/-]{0,80}\d|[\w.~+/-]{24})[\w.~+/-]{8,}=*"),
-    (("Basic ",), r"(?i)(authorization\W{1,6}Basic )[\w+/]+=*"),
+    (("Basic ", "Token "), r"(?i)(authorization\W{1,6}(?:Basic|Token) )[\w+/-]+=*"),
+    (("ookie: ",), r"\b([Cc]ookie: )[\w.-]+=[^\s;\"'\\]*(?:; ?[^\s;\"'\\]+)*"),
     (("hooks.slack.com/",), r"(hooks\.slack\.com/(?:services|triggers|workflows)/)[\w/-]{10,}"),
     (("://",), r"(://[^\s:/@\"']{0,200}:)[^\s/\"']{1,200}(?=@)"),
 ]
@@ -48,12 +49,14 @@ _SIGNS = {hint: next((char for char in hint.strip() if not char.islower()), hint
 _BY_SIGN = [(sign, [look for look in _HINTED if _SIGNS[look[0]] == sign]) for sign in dict.fromkeys(_SIGNS.values())]
 _SHORTEST_SECRET = 7  # as in pwd=123
 
-_PAIR = re.compile(r"(?<![\w-])([\w-]{2,64}+)(\\?[\"']?[ \t]?[:=][ \t]?)")
+_PAIR = re.compile(r"(?<![\w-])([\w-]{2,64}+)(\\?[\"']?[ \t]{0,16}+[:=][ \t]{0,16}+)")
 _PAIR_VALUE = re.compile(r"\"((?:[^\"\\\n]|\\.)+)\"|'([^'\n]+)'|\\\"([^\"\n]+)\\\"|([^\s\"'\\&,;()\[\]{}<>]+)")
-_NAME_HINTS = ("pass", "secret", "cred", "key", "token", "auth", "bearer", "cookie", "cv", "jwt", "otp", "pin", "pw")
+_NAME_HINTS = _set("passw passph passc secret cred key token auth bearer cookie cv jwt otp pin pw")
 # For a regular expression engine to run over whole columns: what matches neither holds and names no secret.
-MAYBE_NAME = f"(?i:{'|'.join(_NAME_HINTS)})"
-MAYBE = "|".join([*(re.escape(hint) for hint, _ in _HINTED), rf"{MAYBE_NAME}[\w-]*\\*[\"']?\s*[:=]"])
+MAYBE_NAME = f"(?i:{'|'.join(sorted(_NAME_HINTS))})"
+_COMMON_HINTS = {"://": r"://[^\s@]*@", **dict.fromkeys(["Basic ", "Token "], "(?i:authorization)")}
+_MAYBE_LOOKS = [_COMMON_HINTS.get(hint, re.escape(hint)) for hint, _ in _HINTED]
+MAYBE = "|".join([*_MAYBE_LOOKS, rf"{MAYBE_NAME}[\w-]*\\*[\"']?\s*[:=]"])
 
 
 def words_of(name: str) -> tuple[str, ...]:

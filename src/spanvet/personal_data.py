@@ -25,16 +25,6 @@ ALWAYS_FOUND: tuple[Kind, ...] = ("email", "iban")
 _SPACES = " \u00a0\u202f"
 _DASHES = "\u2011\u2013"
 _GAP = f"[{_SPACES}{_DASHES}-]"
-# For Polars and RE2, to leave few texts for `find`: a text has no data of a kind unless it matches that kind's sign.
-SIGNS: dict[Kind, str] = {
-    "email": r"@[^\s@]+\.",
-    "iban": rf"[A-Za-z]{{2}}[0-9]{{2}}(?:{_GAP}?[A-Za-z0-9]){{11}}",
-    "card": rf"[0-9](?:{_GAP}?[0-9]){{13}}",
-    "ssn": r"[0-9]{3}[- ]?[0-9]{2}[- ]?[0-9]{4}",
-    "phone": rf"[0-9](?:[{_SPACES}{_DASHES}()./-]{{0,3}}[0-9]){{6}}",
-    "ip_address": r"[0-9]\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]|[0-9A-Fa-f]{4}:[0-9A-Fa-f]{0,4}:",
-}
-MAYBE = "|".join(SIGNS.values())
 
 _IBAN_COUNTRIES = {
     15: "NO",
@@ -57,23 +47,42 @@ _IBAN_COUNTRIES = {
     33: "RU",
 }
 _IBAN_LENGTHS = {country: length for length, countries in _IBAN_COUNTRIES.items() for country in countries.split()}
+# For Polars and RE2, to leave few texts for `find`: a text has no data of a kind unless it matches that kind's sign.
+# Ids and dates are in most texts, so a sign begins where a word does, and a phone's passes over 2027-01-31.
+_WORD_START = r"(?:^|[^0-9A-Za-z_]|\\[nrt])"
+_NUMBER_START = rf"(?:^|[^0-9A-Za-z_-]|\\[nrt]|{_WORD_START}-)"
+_NEXT = rf"(?:[{_SPACES}{_DASHES}()./-]{{0,3}}[0-9])"
+_LIKE_A_YEAR = rf"20(?:[0-9]{{0,2}}[^0-9-]{_NEXT}{{2}}|[0-9]?-{_NEXT}{{3}}|[0-9]{{2}}-?[0-9]{{3}})"
+SIGNS: dict[Kind, str] = {
+    "email": r"@[^\s@]+\.",
+    "iban": rf"{_WORD_START}(?i:{'|'.join(_IBAN_LENGTHS)})[0-9]{{2}}(?:{_GAP}?[A-Za-z0-9]){{11}}",
+    "card": rf"{_NUMBER_START}[2-6][0-9]{{3}}(?:(?:{_GAP}|\.)?[0-9]){{10}}",
+    "ssn": rf"{_NUMBER_START}[0-9]{{3}}[- ]?[0-9]{{2}}[- ]?[0-9]{{4}}(?:$|[^0-9A-Za-z])",
+    "phone": rf"{_NUMBER_START}(?:[013-9]{_NEXT}{{6}}|2[^0]{_NEXT}{{5}}|{_LIKE_A_YEAR})",
+    "ip_address": r"[0-9]\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]|[0-9A-Fa-f]{4}:[0-9A-Fa-f]{0,4}:",
+}
+MAYBE = "|".join(SIGNS.values())
 # The first digits and the lengths that Visa, Mastercard, Amex, Diners, JCB, Discover, UnionPay, Maestro and Mir issue.
 _ISSUED = re.compile(
     r"4\d{15}(\d{3})?|(5[0-8]|2[2-7])\d{14}|3[47]\d{13}|3(0[0-5]|[689]\d)\d{11}|35\d{14}|6\d{15}(\d{3})?"
 )
 
 # A number stands alone: it is not the rest of an id, a decimal or a link.
-_ALONE = r"(?<![\w#/+])(?<!\w[-.])"
+_ALONE = re.compile(r"(?<![#/])(?<!\w\.)", re.A)  # unless the word before it says what it is, as in "Tel.030 123456"
+_BEGINS = r"(?<![\w+])(?<!\w-)(?<!\d[./])"
 _ENDS = r"(?![^\W_]|[-./]\d)"
-_EMAIL = re.compile(r"(?<![\w.%+-])(\w[\w.%+'-]{0,63}@(?:[^\W_][\w-]{0,62}\.){1,8}([^\W\d_]{2,24}))(?!\w)")
+_EMAIL = re.compile(r"(?<![\w.%+-])(\w[\w.%+'-]{0,63}@(?:[^\W_][\w-]{0,62}\.){1,8}([^\W\d_]{2,24}))(?![^\W_])")
+# What parts words too: a line break written in JSON, and the scripts that put no space around an address or a number.
+_BREAK = re.compile(r"\\[nrt]|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
 _FILE_TYPES = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css"}
 _IBAN_START = re.compile(rf"\b([A-Za-z]{{2}})[0-9]{{2}}(?={_GAP}?[A-Za-z0-9])")
 _CARD = re.compile(
-    rf"{_ALONE}(?=(\d{{14,19}}|\d{{4}}({_GAP})(?:\d{{4}}\2\d{{4}}\2\d{{4}}|\d{{6}}\2\d{{4,5}})){_ENDS})", re.A
+    rf"{_BEGINS}(?=(\d{{14,19}}|\d{{4}}({_GAP}|\.)(?:\d{{4}}\2\d{{4}}\2\d{{4}}|\d{{6}}\2\d{{4,5}}))(?![^\W_]|[-.]\d))",
+    re.A,
 )
-_SSN = re.compile(rf"{_ALONE}(?!000|666|9)\d{{3}}([- ]?)(?!00)\d\d\1(?!0000)\d{{4}}{_ENDS}", re.A)
+_SSN = re.compile(rf"{_BEGINS}(?!000|666|9)\d{{3}}([- ]?)(?!00)\d\d\1(?!0000)\d{{4}}{_ENDS}", re.A)
 _DIALLED = re.compile(
-    rf"{_ALONE}\(?\+?\(?\d(?:(?:\)?(?:[{_SPACES}]?/[{_SPACES}]?|\.|{_GAP})?\(?)\d){{6,16}}{_ENDS}", re.A
+    rf"{_BEGINS}\(?\+?\(?\d(?:(?:\)?(?:[{_SPACES}]?/[{_SPACES}]?|\.|{_GAP})?\(?)\d){{6,16}}{_ENDS}", re.A
 )
 _NORTH_AMERICAN = re.compile(
     rf"(?:1(?:{_GAP}|\.))?(?:\([2-9]\d\d\){_GAP}?[2-9]\d\d{_GAP}|[2-9]\d\d([.\u2011\u2013-])[2-9]\d\d\1)\d{{4}}"
@@ -98,11 +107,12 @@ _OTHER_ID = _label(
     "part|item|sku|isbn|ean|imei|version|build|v|bestell|rechnungs|sendungs|auftrags"
 )
 _PHONE = _label(
-    "phone|telephone|tel|mobile|cell|cellphone|fax|whatsapp|call|called|dial|reach|reached|text|"
+    "phones?|telephone|tel|mobile|cell|cellphone|fax|whatsapp|call|called|dial|reach|reached|text|"
     "telefon|ruf|handy|mobil|téléphone|tél|teléfono|telefono",
     "|us|me|him|her|them|you|back|at|on|to|file|unter|es|est",
 )
 _SOCIAL_SECURITY = _label("ssn|social security")
+_PAYMENT = _label("cards?|cc|visa|mastercard|amex|karte")
 
 
 @dataclass(frozen=True)
@@ -138,7 +148,7 @@ def normal(kind: str, text: str) -> str:
 
 def find(text: str, kinds: Collection[Kind] = NOUNS) -> list[Found]:
     """The personal data in a text, in order and without overlaps."""
-    text = re.sub(r"\\[nrt]", "\n\n", text)  # a line break written in JSON ends a word too
+    text = _BREAK.sub(lambda found: "\n" * len(found[0]), text)
     taken = bytearray(len(text))
     found = []
     for kind, finder in _FINDERS.items():  # all of them, so that the digits of an IBAN are never a phone number
@@ -153,12 +163,18 @@ def _follows(label: re.Pattern[str], match: re.Match[str]) -> bool:
     return label.search(match.string, max(0, match.start() - 60), match.start()) is not None
 
 
+def _is_alone(match: re.Match[str]) -> bool:
+    return _ALONE.match(match.string, match.start()) is not None
+
+
 def _emails(text: str) -> Iterator[tuple[int, int]]:
     for match in _EMAIL.finditer(text) if "@" in text else ():
-        before, after = text[max(0, match.start() - 80) : match.start()], text[match.end() : match.end() + 2]
-        is_login = re.search(r"://[^\s/]*$", before) or re.fullmatch(r":[\w~/]", after)  # in a URL, or user@host:path
+        before, after = text[max(0, match.start() - 80) : match.start()], text[match.end() : match.end() + 80]
+        # In a URL, or user@host:path
+        is_login = re.search(r"://[^\s/?#]*$", before) or re.match(r":(~|[\w.-]*/|[\w-]+\.git)", after)
         if match[2].lower() not in _FILE_TYPES and not is_login:
-            yield match.span(1)
+            is_italic = match[1].startswith("_") and after.startswith("_")
+            yield match.start(1) + is_italic, match.end(1)
 
 
 def _ibans(text: str) -> Iterator[tuple[int, int]]:
@@ -179,12 +195,16 @@ def possible_cards(text: str) -> Iterator[re.Match[str]]:
 
 
 def _cards(text: str) -> Iterator[tuple[int, int]]:
-    return (match.span(1) for match in possible_cards(text) if not _follows(_OTHER_ID, match))
+    for match in possible_cards(text):
+        if _follows(_PAYMENT, match) or (_is_alone(match) and not _follows(_OTHER_ID, match)):
+            yield match.span(1)
 
 
 def _ssns(text: str) -> Iterator[tuple[int, int]]:
     for match in _SSN.finditer(text):
-        if _follows(_SOCIAL_SECURITY, match) or (match[1] == "-" and not _follows(_OTHER_ID, match)):
+        if _follows(_SOCIAL_SECURITY, match) or (
+            match[1] == "-" and _is_alone(match) and not _follows(_OTHER_ID, match)
+        ):
             yield match.span()
 
 
@@ -206,6 +226,8 @@ def _phones(text: str) -> Iterator[tuple[int, int]]:
             number, start = number[1:], start + 1
         digits = sum(sign.isdigit() for sign in number)
         if _DATE_OR_AMOUNT.fullmatch(number) or _follows(_OTHER_ID, match):
+            continue
+        if not (_is_alone(match) or number[0] == "+" or (text[match.start() - 1] != "/" and _follows(_PHONE, match))):
             continue
         if american := _NORTH_AMERICAN.match(number):
             if not number[american.end() : american.end() + 1].strip():

@@ -24,15 +24,20 @@ def draw(session_id: str) -> float:
     return ((SCALE - 1 - randomness(session_id)) >> 3) / 2**53
 
 
-def parse_share(share: str | float) -> float:
-    """Reads `10%` or `0.1`."""
-    text = str(share).strip()
+def share_in(written: object) -> float | None:
+    """Reads `10%` or `0.1`. None for what is no share."""
+    text = str(written).strip()
     try:
         value = float(text.removesuffix("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        value = 0
-    if not 0 < value <= 1:
+        return None
+    return value if 0 <= value <= 1 else None
+
+
+def parse_share(share: str | float) -> float:
+    """The size of a sample, which is never 0."""
+    if not (value := share_in(share)):
         raise SpanvetError(
-            f"{text!r} is not a share of sessions. Write one above 0 and up to 100%, such as 10% or 0.1."
+            f"{str(share).strip()!r} is not a share of sessions. Write one above 0 and up to 100%, such as 10% or 0.1."
         )
     return value

@@ -179,6 +179,21 @@ def test_a_session_is_found_scored_and_forgotten_by_its_real_id():
     assert sql("SELECT output FROM traces") == [("Done.",)]
 
 
+def test_a_case_without_a_session_is_not_passed_over():
+    configure()
+    load(turn("s", reply="mine"))
+    Path("cases.json").write_text(json.dumps([{"session_id": "s", "gold": "mine"}, {"input": "Hi", "gold": "mine"}]))
+    assert "name no `session_id`" in cli("eval", "--cases", "cases.json").stderr
+
+
+def test_a_key_that_hides_messages_hides_a_runs_turns_too():
+    configure("redact: {keys: content}")
+    Path("cases.json").write_text(json.dumps([{"id": "a", "input": "I am a canary", "gold": "Hello"}]))
+    report = spanvet.run("cases.json", lambda text: "Hello canary", safe=True)
+    assert [case.status for case in report.cases] == ["unknown"]
+    assert leaks() == {}
+
+
 def test_a_run_sends_the_real_text_judges_it_rightly_and_keeps_none_of_it():
     configure()
     got = []

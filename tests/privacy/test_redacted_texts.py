@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spanvet import placeholders
+from spanvet import personal_data, placeholders
 from spanvet.ingest.redaction.settings import Redact
 from spanvet.ingest.redaction.texts import Texts
 
@@ -19,7 +19,7 @@ def redacting(key=b"key", **rules):
 
 
 ALL = redacting(
-    kinds="all", keys=["password", "name", "*token*", "address", "user_id"], patterns={"member": r"\bK-\d+"}
+    kinds="all", keys=["password", "name", "*token*", "address", "user_id", "pet.age"], patterns={"member": r"\bK-\d+"}
 )
 
 
@@ -63,6 +63,29 @@ def labels(text):
         ('{"name": "find", "arguments": {"name": "Ann"}}', '{"name": "find", "arguments": {"name": "<redacted>"}}'),
         ('{"role": "user", "name": "Ann", "content": "Hi"}', '{"role": "user", "name": "<redacted>", "content": "Hi"}'),
         ('{"properties": {"name": {"type": "string"}}}', '{"properties": {"name": {"type": "string"}}}'),
+        ("_ann@example.com_ at https://x.org?to=ann@example.com:a", "_<email>_ at https://x.org?to=<email>:a"),
+        ("请发给ann@example.com谢谢IBAN是DE89370400440532013000的", "请发给<email>谢谢IBAN是<iban>的"),
+        ("Card #4111111111111111/123 at /x/4111111111111111", "Card #<card>/123 at /x/<digits>"),
+        ("Tel.030 1234567, ssn#123-45-6789, /to/+14155552671", "Tel.<phone>, ssn#<ssn>, /to/<phone>"),
+        ("#555-234-5678 at /call/5552345678", "#555-234-5678 at /call/5552345678"),
+        ("Cookie: a=1; id=abc\nAuthorization: Token a1b2", "Cookie: <secret>\nAuthorization: Token <secret>"),
+        (
+            "**Name:** Ann\n**Name**: Bo\npassword  =  a1",
+            "**Name:** <redacted>\n**Name**: <redacted>\npassword  =  <redacted>",
+        ),
+        ("User(address=At(street='Elm)'), n=1)", "User(address=<redacted>, n=1)"),
+        ("User(address={'street': 'Elm'}, name=['Ann'])", "User(address=<redacted>, name=<redacted>)"),
+        (
+            "{'at': date(2020, 1, 1), 'name': None, 'address': {'street': 'Elm'}, 'n': 1}",
+            "{'at': date(2020, 1, 1), 'name': <redacted>, 'address': <redacted>, 'n': 1}",
+        ),
+        ("{'address': ('Elm', 1), 'password': b'a,b'}", """{'address': "<redacted>", 'password': "<redacted>"}"""),
+        ('{"address": {"zip": 5311', '{"address": {"zip": "<redacted>"'),
+        ('{"properties": {"address": {"line": "Elm"}}}', '{"properties": {"address": {"line": "<redacted>"}}}'),
+        ('{"pet": [{"age": 7, "n": 1}], "age": 7}', '{"pet": [{"age": "<redacted>", "n": 1}], "age": 7}'),
+        ('{"usage": {"phone": {"number": 5552345678}}}', '{"usage": {"phone": {"number": "<phone>"}}}'),
+        ('{"tokens": 4111111111111111, "pin": true}', '{"tokens": "<card>", "pin": true}'),
+        ('{"toolUse": {"name": "find"}}', '{"toolUse": {"name": "find"}}'),
         ('Pick ["a" or "b"] on 2027-01-08 for $1,234,567.89', 'Pick ["a" or "b"] on 2027-01-08 for $1,234,567.89'),
     ],
 )
@@ -90,6 +113,17 @@ def test_rules_spare_token_counts_placeholders_and_a_runs_session():
     assert ALL.value(usage := '{"input_tokens": 12345}', "mlflow.chat.tokenUsage") == usage
     assert texts.text(session) == session
     assert texts.text(once := texts.text("zip 12345")) == once != "zip 12345"
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(["", "tel ", "tel-", "tel -", "tel\\n", "ssn#", "x.", "(", "é"]),
+    st.sampled_from([CARD, IBAN, "123-45-6789", "+2012 345 678", "2 34 56 78", "20-123456", "2012-345", "201 2345"]),
+    st.sampled_from(["", ".", "_", "/1", "é"]),
+)
+def test_the_quick_sieve_lets_through_all_that_would_be_found(before, number, after):
+    for found in personal_data.find(text := before + number + after):
+        assert re.search(personal_data.SIGNS[found.kind], text)
 
 
 def test_json_in_strings_past_the_limit_is_replaced_whole():

@@ -13,6 +13,7 @@ from spanvet.errors import SpanvetError
 from spanvet.labels.correction import with_limits
 from spanvet.runs.dataset import Dataset, is_named
 from spanvet.runs.results import CaseResult, Comparison, Condition, GateResult, Report
+from spanvet.sampling import share_in
 from spanvet.wording import counted, dollars, percent, points, some
 
 if TYPE_CHECKING:
@@ -23,12 +24,7 @@ _ROUNDING = 1e-9
 
 
 def _share(given: Any) -> float:
-    written = str(given).strip().replace(",", ".")
-    try:
-        share = float(written.removesuffix("%")) / (100 if written.endswith("%") else 1)
-    except ValueError:
-        share = -1
-    if not 0 <= share <= 1:
+    if (share := share_in(given)) is None:
         raise ValueError(f"{given!r} is not a share. Write one from 0% to 100%, such as 90% or 0.9")
     return share
 

@@ -23,7 +23,11 @@ from spanvet.times import from_ns
 
 col = pl.col
 Status = Literal["pass", "fail", "unknown", "error"]
-_SAID = ("input", "output", "state", "error")  # of an Exchange
+# What was said in an Exchange, and the keys that spans have it under. A rule that hides it there hides it here.
+_SAID = {
+    **{side: ("content", f"gen_ai.{side}.messages", f"{side}.value") for side in ("input", "output")},
+    **dict.fromkeys(["state", "error"], ()),
+}
 
 
 @dataclass
@@ -109,10 +113,12 @@ def save_run(store: Store, run: Run) -> None:
 def save_trials(store: Store, trials: Sequence[Trial]) -> None:
     """They are on disk on return. What was said in them is redacted, in these objects too."""
     if texts := redactor(store).current():
+        keys = {name: next(filter(texts.hides, under), "") for name, under in _SAID.items()}
         for trial in trials:
             trial.error = trial.error and texts.text(trial.error)
             for turn in trial.turns:
-                vars(turn).update({name: texts.text(said) for name in _SAID if (said := getattr(turn, name))})
+                said = {name: text for name in keys if (text := getattr(turn, name))}
+                vars(turn).update({name: texts.value(text, keys[name]) for name, text in said.items()})
     _append(store.trials, trials)
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
+from spanvet import placeholders
 from spanvet.checks.values import MISSING, parsed
+from spanvet.credentials import MASK
 from spanvet.documents import read_text, read_yaml, spelled
 from spanvet.errors import SpanvetError
 from spanvet.runs.dataset import Case
@@ -30,13 +33,15 @@ def case_of(session: Session, case_id: str | None = None, tags: Sequence[str] = 
         )
     calls = session.tool_calls
     recording = [_recorded(call) for call in calls if call.failed or call.result is not None]
+    replayed = json.dumps([messages, recording])
     notes = [
         note
         for applies, note in (
             (not session.complete, "Some spans of the session are missing, so turns or tool calls may be too."),
             (len(messages) < len(asked), "Turns in which the spans show no message of the user are left out."),
             (len(recording) < len(calls), "Tool calls whose result the spans don't hold are left out."),
-            ("[masked]" in json.dumps([messages, recording]), "Some values were masked, and are replayed as [masked]."),
+            (MASK in replayed, f"Some values were masked, and are replayed as {MASK}."),
+            (re.search(placeholders.PATTERN, replayed), "Some values were redacted, and are replayed as placeholders."),
         )
         if applies
     ]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import csv
 import io
 import json
-import re
 from pathlib import Path
 from typing import Any
 
+from spanvet.cells import inert
 from spanvet.errors import SpanvetError
 from spanvet.runs.results import Report
 from spanvet.spreadsheets import read_sheet
@@ -50,11 +50,6 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else str(value)
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
-
-
 def of_report(report: Report, suffix: str) -> bytes:
     return as_sheet(_rows(report), suffix, "results", wide=("why", "input", "reply", "gold answer"))
 
@@ -65,7 +60,7 @@ def as_sheet(rows: list[list[Any]], suffix: str, title: str, wide: tuple[str, ..
         return _workbook(rows, title, wide)
     text = io.StringIO()
     writer = csv.writer(text, delimiter="\t" if suffix.lower() == ".tsv" else ",", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([_inert(cell) for cell in row] for row in rows)
+    writer.writerows(map(inert, row) for row in rows)
     return text.getvalue().encode("utf-8-sig", errors="replace")  # Excel needs the mark
 
 

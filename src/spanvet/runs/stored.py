@@ -14,7 +14,7 @@ from spanvet.checks.cases import Plan, Wanted
 from spanvet.checks.engine import Selection
 from spanvet.checks.of_cases import Given
 from spanvet.errors import SpanvetError
-from spanvet.ingest.redaction import kept_by, spellings
+from spanvet.ingest.redaction import kept_by
 from spanvet.runs.dataset import Case, Dataset
 from spanvet.runs.dataset_cells import text
 from spanvet.runs.record import Exchange, Record, Run, Trial
@@ -56,17 +56,18 @@ def wanted(dataset: Dataset, verdict: str | None) -> list[Wanted]:
 
 def with_stored_ids(dataset: Dataset, store: Store, items: Table) -> Dataset:
     """With each session named as the store has it, which is otherwise if its id was redacted."""
-    if not (texts := kept_by(store).all_texts()):
+    if not (texts := (kept := kept_by(store)).all_texts()):
         return dataset
-    forms = {case.session_id: spellings(store, case.session_id) for case in dataset.cases if case.session_id}
+    forms = {case.session_id: kept.spellings(case.session_id) for case in dataset.cases if case.session_id}
     named = col("session_id").is_in([form for own in forms.values() for form in own])
     sessions = by_session.scan(items, items.files).filter(named, item="session")
     known = set(sessions.select("session_id").collect().to_series())
     stored = {given: next((form for form in own if form in known), texts.text(given)) for given, own in forms.items()}
     cases = [
         case.model_copy(update={name: stored[given] for name in ("id", "session_id") if getattr(case, name) == given})
-        for case in dataset.cases
         if (given := case.session_id)
+        else case
+        for case in dataset.cases
     ]
     return replace(dataset, cases=cases)
 

@@ -63,11 +63,7 @@ def redactor(store: Store, config: Path | None = None) -> Redactor:
 
 def spellings(store: Store, value: str) -> list[str]:
     """The id of a session or a user, then each form that redaction may have stored it in, now or by earlier rules."""
-    kept = kept_by(store)
-    found = [value]
-    for rules in filter(None, [kept.rules, *kept.earlier]):
-        found += texts_of(rules, kept.key).forms_of(value)
-    return list(dict.fromkeys(found))
+    return kept_by(store).spellings(value)
 
 
 def _version(config: Path) -> tuple[int, ...] | None:

@@ -44,10 +44,20 @@ class Names:
         self._rules = [_matcher(_plain(rule)) for rule in rules]
         # Spans name their session in several ways. If only some were hidden, one session would become two.
         self._hides_sessions = any(map(self._matches, ("session.id", "gen_ai.conversation.id")))
+        paths = [rule.split(".") for rule in self._exact]
+        self._beginnings = {".".join(parts[:end]) for parts in paths for end in range(1, len(parts))}
         self.hides = lru_cache(8192)(self._hides)
         # For RE2: a text in which this finds nothing has no such key.
         longest = (max(re.split(r"[*.]", _plain(rule)), key=len) for rule in rules)
         self.maybe = "|".join(f"(?i:{'[-_ .]*'.join(map(re.escape, part))})" for part in longest)
+
+    def begins_a_rule(self, name: str) -> bool:
+        """As `user` does `user.id`."""
+        return bool(self._beginnings) and _plain(name) in self._beginnings
+
+    def within(self, outer: str, key: str) -> str:
+        """The name of a member of the object `outer`: its key, or its path where that says more."""
+        return f"{outer}.{key}" if key == "number" or self.begins_a_rule(outer) else key
 
     def _hides(self, name: str) -> bool:
         if _STRUCTURE.fullmatch(name := name[-_MAX_NAME:]):

@@ -18,12 +18,16 @@ _PLACEHOLDER = re.compile(placeholders.PATTERN)
 _SPARED = re.compile(rf"{placeholders.PATTERN}|{marks.SESSION}[0-9a-f]{{12}}|{re.escape(credentials.MASK)}")
 _ESCAPE = re.compile(r"(?<!\\)\\++(?:u([0-9a-fA-F]{4})|([nrt/]))|%(40|2[0Bb])")
 _SIGNS = {"n": "\n", "r": "\r", "t": "\t", "/": "/"}
-_NAMED = re.compile(r"""(?<![\w.-])([\w.-]{1,100}+)(\\*+["']?[ \t]?[:=](?!//)[ \t]?)""")
-_VALUE = {
-    sign: re.compile(rf"""\\*+"((?:[^"\\\n]|\\++[^"\n])++)|'([^'\n]++)|({bare})""")
-    for sign, bare in {"=": r"""[^\s"'\\&,;()\[\]{}<>]++""", ":": r"""[^\s"'\[{<][^\n\r"\\\[\]{}]*+"""}.items()
+_NAMED = re.compile(r"""(?<![\w.-])([\w.-]{1,100}+)(\\*+["'])?(?:\*\*)?[ \t]*+([:=])(?!//)(?:\*\* )?[ \t]*+""")
+_QUOTED = re.compile(r"""b?(?:\\*+"((?:[^"\\\n]|\\++[^"\n])*+)|'((?:[^'\\\n]|\\.)*+))""")
+# What a value without quotes runs up to, outside its own brackets: in a dictionary, after `=`, and in a line of prose.
+_BARE = {
+    "member": re.compile(r"""(?:\\.|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[^\n,()\[\]{}])*+"""),
+    "=": re.compile(r"""[^\s"'\\&,;()\[\]{}<>]*+"""),
+    ":": re.compile(r"""[^\n\r"\\\[\]{}]*+"""),
 }
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_BRACKET = re.compile(r"""\\.|"(?:[^"\\\n]|\\.)*+"?|(?<!\w)b?'(?:[^'\\\n]|\\.)*+'?|([(\[{])|([)\]}])""")
+SURROGATE = re.compile("[\ud800-\udfff]")
 _LONG_NUMBER = re.compile(r"[0-9]{4}.?[0-9]{4}")
 _ONE_PIECE = {*personal_data.NOUNS, placeholders.DIGITS}
 _CONTEXT = 60  # characters of a key that may say what a number is
@@ -72,7 +76,7 @@ class Plain:
         return "".join(pieces) + text[done:]
 
     def _personal(self, text: str, name: str, kinds: Any) -> Iterator[Range]:
-        if kinds and self._may_be_personal(_SURROGATE.sub("?", text)):
+        if kinds and self._may_be_personal(SURROGATE.sub("?", text)):
             before = " ".join(credentials.words_of(name[-_CONTEXT:])) + ": "
             for one in personal_data.find(before + text, kinds):
                 if one.start >= len(before):
@@ -83,23 +87,42 @@ class Plain:
         if "card" in self._kinds and _LONG_NUMBER.search(text):
             found += [(one.start(1), one.end(1), placeholders.DIGITS) for one in personal_data.possible_cards(text)]
         for label, pattern in self._patterns:
-            matches = pattern.finditer(_SURROGATE.sub("?", text))
+            matches = pattern.finditer(SURROGATE.sub("?", text))
             found += [(one.start(), one.end(), label) for one in matches if one[0]]
-        if self._has_keys:
-            found += self._pairs(text)
+        found += self.pairs(text, 0, len(text))
         if self.secrets:
             blanked = self.secrets.scrub(text.replace("\0", " "), lambda secret: "\0" * len(secret))
             found += [(one.start(), one.end(), "secret") for one in re.finditer("\0+", blanked)]
         return found and [*((*one.span(), "") for one in _SPARED.finditer(text)), *found]
 
-    def _pairs(self, text: str) -> Iterator[Range]:
-        """`name=value` ends with the word, and `name: value` with the line."""
-        place = 0
-        while named := _NAMED.search(text, place):
-            place = named.end()
-            if self.names.hides(named[1]) and (value := _VALUE[named[2].strip()[-1]].match(text, place)):
-                start, place = value.span(value.lastindex or 0)
-                yield start, start + len(text[start:place].rstrip()), placeholders.BY_KEY
+    def pairs(self, text: str, place: int, end: int) -> Iterator[Range]:
+        """The hidden values whose names stand from `place` to `end`.
+
+        `name=value` ends with the word, and `name: value` with the line, but neither within brackets.
+        """
+        while self._has_keys and (named := _NAMED.search(text, place, end)):
+            start = place = named.end()
+            if self.names.hides(named[1]):
+                if quoted := _QUOTED.match(text, place):
+                    start, place = quoted.span(quoted.lastindex or 0)
+                else:
+                    place = end_of_value(text, place, "member" if named[2] and named[3] == ":" else named[3])
+                if value := text[start:place].rstrip():
+                    yield start, start + len(value), placeholders.BY_KEY
+
+
+def end_of_value(text: str, place: int, form: str = "member") -> int:
+    """Where a value without quotes ends, such as `Address(street="Elm Road")`. A bracket left open takes all."""
+    while (bare := _BARE[form].match(text, place)) and text.startswith(("(", "[", "{"), place := bare.end()):
+        depth = 0
+        for found in _BRACKET.finditer(text, place):
+            depth += bool(found[1]) - bool(found[2])
+            if not depth:
+                place = found.end()
+                break
+        else:
+            return len(text)
+    return place
 
 
 def _merged(ranges: list[Range]) -> list[Range]:

@@ -63,6 +63,13 @@ class Kept:
         rules = reduce(operator.or_, self.earlier, self.rules)
         return texts_of(rules, self.key) if rules else None
 
+    def spellings(self, value: str) -> list[str]:
+        """The value, then what each set of rules may have made of it."""
+        found = [value]
+        for rules in filter(None, [self.rules, *self.earlier]):
+            found += texts_of(rules, self.key).forms_of(value)
+        return list(dict.fromkeys(found))
+
 
 @lru_cache(8)
 def texts_of(rules: Rules, key: bytes) -> Texts:

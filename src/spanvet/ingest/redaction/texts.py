@@ -14,12 +14,12 @@ from functools import lru_cache, reduce
 
 from spanvet import credentials, personal_data, placeholders
 from spanvet.ingest.redaction.names import is_count
-from spanvet.ingest.redaction.plain import Plain, compiled
+from spanvet.ingest.redaction.plain import SURROGATE, Plain, compiled, end_of_value
 from spanvet.ingest.redaction.rules import Rules
 
 _MAX_DEPTH = 12  # of JSON in strings. What lies deeper is replaced whole
 _MAX_CACHED = 8192  # characters of a text whose result is remembered
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _WORD = r"(?:-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+|true|false|True|False|null|None|NaN|-?Infinity)"
 # An object or a list of up to four levels. A conversation repeats its messages in every prompt, and each is read once.
 _SMALL = re.compile(
@@ -35,8 +35,14 @@ _TOKEN = re.compile(
     re.S,
 )
 _CUT_STRING = re.compile(r"""([\s,]*+)(["'])((?:(?!\2)[^\\]|\\.)*+)\\?""", re.S)
-_NUMBER = re.compile(r"-?\d+(\.\d+)?")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_GAP = re.compile(r"[\s,]*+")
+_NUMBER = re.compile(r"-?\d{1,9}(\.\d+)?")  # that may be a count
+# How the description of a value begins. Records of CRMs and maps have `properties` too, with real values.
+_SCHEMA = re.compile(
+    r"""\s*+["'](?:type["']\s*+:\s*+\[?\s*+["'](?:string|number|integer|boolean|object|array|null)|description|title"""
+    r"""|\$ref|(?:any|one|all)Of|enum|items|default|format|pattern|examples|(?:additionalP|p)roperties|m(?:ax|in)\w+)["']""",
+    re.I,
+)
 # A message or a tool call has members that tie it to others, and whose names a user's record may have too.
 _OF_A_CALL = {
     "arguments",
@@ -49,6 +55,7 @@ _OF_A_CALL = {
     "toolCallId",
 }
 _CALL_TYPES = {"tool", "tool_call", "tool_use", "tool_call_response", "function", "function_call"}
+_CALL_KEYS = {"functionCall", "functionResponse", "function_call", "function_response", "toolUse"}
 _PART_TYPE = re.compile(r"(\w+_)?text|(tool|function)[\w-]*|reasoning|thinking|message|ai|human|system")
 _TIES = {"role", "type", "id", "finish_reason", "tool_call_id", "tool_use_id", "call_id", "toolCallId"}
 # In a pattern: anchors, and what may stand for a line break or a quote. JSON must be taken apart for it to match.
@@ -67,7 +74,8 @@ class _Container:
 
     def has_as_tie(self, key: str) -> bool:
         get = self.members.get
-        if not _OF_A_CALL.isdisjoint(self.members) or {get("type"), get("role")} & _CALL_TYPES:
+        is_typed = {get("type"), get("role")} & _CALL_TYPES
+        if is_typed or self.name in _CALL_KEYS or not _OF_A_CALL.isdisjoint(self.members):
             return True
         is_message = "role" in self.members and ("content" in self.members or "parts" in self.members)
         return key in _TIES and (is_message or (key == "type" and bool(_PART_TYPE.fullmatch(get("type", "")))))
@@ -89,6 +97,7 @@ class Texts:
         # For RE2: a text that matches none of these is left as it is, unless its key hides it.
         self.maybe = ["|".join(signs), *dict.fromkeys([*loose, *(pattern for _, pattern in rules.patterns)])]
         self._maybe = [compiled(pattern).search for pattern in self.maybe]
+        self.within = plain.names.within
         self._cached, self._small = lru_cache(2048)(self._redacted), lru_cache(2048)(self._whole)
 
     def hides(self, name: str) -> bool:
@@ -105,10 +114,10 @@ class Texts:
 
     def value(self, text: str, name: str, depth: int = 0, label: str = "") -> str:
         """A text or a number under the key `name`, within something that `label` hides."""
-        if is_count(name) and _NUMBER.fullmatch(text):
+        if _NUMBER.fullmatch(text) and is_count(name):
             return text
         label = label or self._label(name, text)
-        if not label:
+        if not label or (label == "secret" and text in ("true", "false", "True", "False")):
             return self.text(text, name, depth)
         if _LONE_STRING.fullmatch(text) or (is_count(name) and text.startswith("{")):  # JSON that spanvet may read
             scanned, end = self._scanned(text, 0, name, depth, label) if depth < _MAX_DEPTH else ("", 0)
@@ -162,6 +171,10 @@ class Texts:
             return text.replace(literal, _written(self.text(old, name, depth + 1), old, literal))
         pieces, done, place = [], 0, 0
         while start := _START.search(text, place):
+            # What stands after a hidden name, as in `address={...}`, goes with the prose.
+            place = max((end for _, end, _ in self._plain.pairs(text, place, start.start())), default=0)
+            if place > start.start():
+                continue
             scanned, place = self._scanned(text, start.start(), name, depth)
             # Prose has brackets and quotes too, and is best read in one piece.
             if scanned[-1] in "]}" or ":" in scanned or place == len(text):
@@ -176,15 +189,22 @@ class Texts:
         """The JSON that starts at `place`, redacted, and where it ends or stops being JSON."""
         pieces: list[str] = []
         stack = [inner := _Container(name, label, False, name)]
-        while token := _TOKEN.match(text, place):
+        while True:
+            if not (token := _TOKEN.match(text, place)):
+                piece, place = self._foreign(text, place, inner, pieces, depth + 1)
+                if not piece:
+                    break
+                pieces.append(piece)
+                continue
             literal, colon, word, opening, closing = token.groups()
             piece, place = token[0], token.end()
             if opening:
                 # The members of a JSON schema's `properties` describe values, and hold none.
-                is_schema = opening == "{" and inner.name == "properties"
+                is_schema = opening == "{" and inner.name == "properties" and _SCHEMA.match(text, place)
                 label = inner.label or ("" if is_schema or len(stack) == 1 else self._label(inner.key, ""))
                 inner.members[inner.key] = ""
-                small = len(stack) > 1 and not label and _SMALL.match(text, place - 1, place + _MAX_CACHED)
+                stands_alone = len(stack) > 1 and not label and not self._plain.names.begins_a_rule(inner.key)
+                small = stands_alone and _SMALL.match(text, place - 1, place + _MAX_CACHED)
                 if small and (whole := self._small(small[0], inner.key, depth)):
                     piece, place = piece[:-1] + whole, small.end()
                 else:
@@ -195,26 +215,36 @@ class Texts:
                 stack.pop()
                 inner = stack[-1]
             elif colon and inner.is_object:
-                inner.key = _read(literal)
-                piece = piece.replace(literal, _written(self.text(inner.key, "", depth + 1), inner.key, literal), 1)
+                inner.key = self.within(inner.name, key := _read(literal))
+                piece = piece.replace(literal, _written(self.text(key, "", depth + 1), key, literal), 1)
             elif word not in ("null", "None"):
                 piece = self._member(piece, literal or word, inner, len(pieces), depth + 1)
             pieces.append(piece)
             if len(stack) == 1:
                 break
-        else:
-            if cut := _CUT_STRING.fullmatch(text, place):
-                literal = cut[2] + cut[3] + cut[2]
-                pieces.append(self._member(cut[1] + literal, literal, inner, len(pieces), depth + 1)[:-1])
-                place = len(text)
         return "".join(pieces), place
+
+    def _foreign(self, text: str, place: int, inner: _Container, pieces: list[str], depth: int) -> tuple[str, int]:
+        """What is no JSON, and where it ends: a string that was cut short, or a hidden value such as `Decimal(1)`.
+
+        Anything else is left to be read as prose.
+        """
+        if cut := _CUT_STRING.fullmatch(text, place):
+            literal = cut[2] + cut[3] + cut[2]
+            return self._member(cut[1] + literal, literal, inner, len(pieces), depth)[:-1], len(text)
+        follows_key = bool(pieces) and pieces[-1].endswith(":")
+        if label := inner.label or (follows_key and self._label(inner.key, "")):
+            start = gap.end() if (gap := _GAP.match(text, place)) else place
+            if (end := end_of_value(text, start)) > start:
+                return text[place:start] + json.dumps(self.value(text[start:end], inner.key, depth, label)), end
+        return "", place
 
     def _member(self, piece: str, literal: str, inner: _Container, index: int, depth: int) -> str:
         key, old = inner.key, _read(literal)
         inner.members[key] = old
         if key == "bytesValue":
             new = self.binary(old, inner.name, inner.label)
-        elif is_count(inner.name) and _NUMBER.fullmatch(old):
+        elif _NUMBER.fullmatch(old) and is_count(inner.name):
             new = old
         else:
             new = self.value(old, key, depth, inner.label)
@@ -243,4 +273,4 @@ def _read(literal: str) -> str:
 def _written(new: str, old: str, literal: str) -> str:
     if new == old:
         return literal
-    return repr(new) if literal[0] == "'" else json.dumps(new, ensure_ascii=bool(_SURROGATE.search(new)))
+    return repr(new) if literal[0] == "'" else json.dumps(new, ensure_ascii=bool(SURROGATE.search(new)))
