@@ -15,13 +15,14 @@ import pytest
 
 import spanvet
 from manual import PAGES, blocks
+from spanvet.checks import Judge, Similarity
 from spanvet.cli import main
 from spanvet.cli.schema import json_schema
 from spanvet.config import load as load_config
 from spanvet.documents import read_yaml
 from spanvet.runs.dataset_files import read_dataset
 from spanvet.sessions.dialects.base import Fact
-from support import ROOT, cli, load, sql, turn
+from support import ROOT, Call, cli, load, sql, turn
 
 REFERENCE = runpy.run_path(ROOT / "docs/reference/generate.py")
 COMMANDS = list(REFERENCE["every_command"]())
@@ -119,6 +120,12 @@ def as_dataset(shown):
     return {**shown, "cases": [{"input": "Hello"}]} if "stubs" in shown else None
 
 
+def run_unless_it_needs_a_model(checks):
+    if checks := [check for check in checks if not isinstance(check, Judge | Similarity)]:
+        load(turn("chat-17", calls=["get_order", Call("refund_order", {"order_id": "7", "amount": 150})]))
+        assert [check.name for check in spanvet.evaluate(checks).checks if check.counts["error"]] == []
+
+
 @each_page
 def test_the_yaml_and_python_shown_are_valid(page, validator):
     for name, text in READERS_FILES.items():
@@ -135,7 +142,7 @@ def test_the_yaml_and_python_shown_are_valid(page, validator):
                 assert read_dataset("cases.json").cases
             else:
                 validator.validate(shown)
-                load_config("shown.yaml")
+                run_unless_it_needs_a_model(load_config("shown.yaml").checks)
 
 
 def test_the_sql_shown_runs():

@@ -12,9 +12,9 @@ from spanvet.cli.common import counted, format_option, print_json, progress_bar,
 @store_option
 @format_option()
 def command(destination: str, store: str | None, output_format: str) -> None:
-    """Copy the store to a new folder, even while it receives spans.
+    """Copy the store, even while it receives spans.
 
-    The copy is a store. To restore it, copy it back with this command.
+    DESTINATION is a new folder, or an s3:// address. The copy is a store. To restore it, copy it back with this command.
 
     \b
     Example:

@@ -6,7 +6,15 @@ from typing import Any
 
 import click
 
-from spanvet.cli.common import config_option, counted, format_option, print_json, printable, store_option
+from spanvet.cli.common import (
+    config_option,
+    counted,
+    format_option,
+    print_json,
+    printable,
+    service_option,
+    store_option,
+)
 from spanvet.wording import some
 
 
@@ -20,7 +28,7 @@ from spanvet.wording import some
     multiple=True,
     help="The attribute that holds a user's id, in place of the usual ones. Repeatable.",
 )
-@click.option("--service", help="Look only in this service.")
+@service_option
 @click.option("--dry-run", is_flag=True, help="Only list the sessions.")
 @store_option
 @config_option
