@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import getpass
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -155,6 +156,12 @@ class Labels:
         known = self._checks.get(check)
         if known and level not in (None, known.level):
             raise SpanvetError(f"The check {check} works at the level {known.level}, so its labels must too.")
+        if not known and check != OVERALL and check not in self.labelled_checks():
+            warnings.warn(
+                f"The config has no check named {check!r}, so no verdict of a check goes with these labels. "
+                f"Its checks are: {', '.join(self._checks) or 'none'}.",
+                stacklevel=2,
+            )
         level = known.level if known else level or "session"
         selection = without_demo(engine.Selection.between(since, until, service=service), items)
         among = drawing.candidates(items, level, selection)

@@ -296,7 +296,7 @@ def test_a_query_on_text_that_was_not_recorded_is_unknown():
         ("FROM read_csv('ids.csv')", "cannot read files"),
         ("FROM 'ids.csv'", "cannot read files"),
         ("FROM glob('*')", "cannot read files"),
-        ("FROM scores", "A check sees the views sessions, traces"),
+        ("FROM scores", "A check sees the views sessions, production, traces"),
         ("SELECT nope FROM sessions", "nope"),
         ("SELECT 1", "must return session_id"),
         ("SELECT session_id, 'no' AS passed FROM sessions", "must be true or false"),

@@ -67,7 +67,10 @@ def run(
     require_models(check for case in cases.cases for check in cases.checks_of(case))
     done = runner.execute(opened, runner.Order(cases, tested, trials, settings.user_model, resume), progress)
     report = summary.summarise(done, cases)
-    return baselines.conclude(opened, report, conditions.within(report, whole) if only else conditions, before)
+    left = conditions.within(report, whole) if only else conditions
+    if conditions.is_set and not left.is_set:
+        report.notes.append("The gate was not applied: all its conditions are on cases that --only left out.")
+    return baselines.conclude(opened, report, left, before)
 
 
 def make_case(

@@ -16,7 +16,7 @@ from typing import Protocol
 import polars as pl
 
 from spanvet.checks.base import Check
-from spanvet.checks.evaluation import SCORES, Evaluation
+from spanvet.checks.evaluation import Evaluation
 from spanvet.checks.pieces import Pace, Piece
 
 col = pl.col
@@ -31,6 +31,8 @@ class Task(Protocol):
 
 
 class Helpers(Protocol):
+    least_chunks: int  # for which they are worth asking
+
     def takes(self, check: Check) -> bool: ...
 
     def room(self) -> int:
@@ -42,11 +44,13 @@ class Helpers(Protocol):
 
 def make(evaluation: Evaluation, due: pl.DataFrame) -> Made:
     began = time.monotonic()
-    return evaluation.scores(due, SCORES.to_frame().lazy()), time.monotonic() - began
+    return evaluation.scores(due), time.monotonic() - began
 
 
 class Threads(ThreadPoolExecutor):
     """One chunk leaves cores idle, between Polars' operations and in the small ones."""
+
+    least_chunks = 2
 
     def __init__(self) -> None:
         self._count = min(os.cpu_count() or 1, _MOST_THREADS)

@@ -204,8 +204,8 @@ class Check(Settings):
             except SpanvetError:
                 raise
             except Exception as error:
-                reason = without_secrets(f"the check broke: {type(error).__name__}: {error}")
-                settled.append(verdicts(scope.subjects, ERROR, pl.lit(reason)))
+                said = without_secrets(f"the check broke: {type(error).__name__}: {error}")
+                settled.append(verdicts(scope.subjects, ERROR, pl.lit(said)))
         return pl.concat([VERDICTS.to_frame(), *settled])
 
     def _filters(self) -> list[tuple[pl.Expr, str]]:

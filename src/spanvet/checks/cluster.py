@@ -95,6 +95,8 @@ def _entry_point() -> Callable[..., Any]:
 
 
 class _Cluster:
+    least_chunks = 1
+
     def __init__(self, store: Store) -> None:
         import ray
 

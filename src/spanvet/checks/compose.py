@@ -27,6 +27,7 @@ def first_of(found: pl.DataFrame, statuses: list[str]) -> pl.DataFrame:
 
 class _Several(Check):
     checks: list[AnyCheck] = Field(min_length=1)
+    """The checks to combine."""
 
     def parts(self) -> list[Check]:
         return [*super().parts(), *self.checks]
@@ -61,6 +62,7 @@ class Not(Check):
 
     type: Literal["not"] = "not"
     check: AnyCheck
+    """The check to turn around."""
 
     def parts(self) -> list[Check]:
         return [*super().parts(), self.check]

@@ -317,8 +317,11 @@ class _Pass:
         lock = self._store.lock(f"scoring-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}")
         # A slice must keep a slow judge's connections busy.
         pace = Pace(max((4 * model.concurrency for model in require_models(self._checks)), default=1))
-        pieces = self._pieces(files, sessions_in)
-        for piece in ahead(pieces, job.helpers, job.checks) if job.helpers else pieces:
+        cut = list(chunks(files, with_text=any(check.needs_text() for check in self._checks)))
+        pieces = self._pieces(cut, sessions_in)
+        if job.helpers and len(cut) >= job.helpers.least_chunks:
+            pieces = ahead(pieces, job.helpers, job.checks)
+        for piece in pieces:
             left = piece.sessions
             while not left.is_empty():
                 with lock:
@@ -335,11 +338,11 @@ class _Pass:
             done += piece.share
 
     def _pieces(
-        self, files: Sequence[DataFile], sessions_in: Callable[[pl.LazyFrame], pl.DataFrame]
+        self, cut: Sequence[Sequence[DataFile]], sessions_in: Callable[[pl.LazyFrame], pl.DataFrame]
     ) -> Iterator[Piece]:
-        job, listing, total = self._job, self._listing, sum(file.rows for file in files)
+        job, listing, total = self._job, self._listing, sum(file.rows for chunk in cut for file in chunk)
         of_store = self._store.cache, kept_by(self._store)
-        for chunk in chunks(files, with_text=any(check.needs_text() for check in self._checks)):
+        for chunk in cut:
             items = listing.scan(chunk)
             evaluation = Evaluation(items, self._checks, job.cases is not None, job.run_id, self._panel, *of_store)
             scorer = Scorer(self._store, evaluation, job.cases, listing.listed_ns, self._retry_before_ns)

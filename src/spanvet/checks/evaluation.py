@@ -33,6 +33,7 @@ class Evaluation:
     panel: Panel | None = None
     cache: Cache | None = None
     redaction: Kept | None = None  # the store's rules
+    only: pl.DataFrame | None = None  # the `session_key`, `trace_id` and `step` of the only subjects to rule on
 
     def units(self, sessions: pl.DataFrame, cases: pl.DataFrame | None = None) -> pl.DataFrame:
         """A row for each check on each session or, with `cases`, on those for which that frame lists its index."""
@@ -48,7 +49,7 @@ class Evaluation:
     def of_all(self) -> pl.DataFrame:
         """The scores of every check on every session, whatever the checks' samples."""
         sessions = self.items.filter(item="session").select("session_key", "fingerprint", chance=1.0).collect()
-        return self.scores(self.units(sessions), SCORES.to_frame().lazy()).filter(col("status").is_not_null())
+        return self.scores(self.units(sessions)).filter(col("status").is_not_null())
 
     @cached_property
     def _upstream(self) -> pl.LazyFrame:
@@ -64,7 +65,7 @@ class Evaluation:
         ).with_columns(upstream=pl.when(col("sampled_by").is_null()).then(1.0).otherwise("upstream"))
         return rows.with_columns(chances.weight(col("chance")).alias(name)).drop("upstream", "sampled_by", "chance")
 
-    def scores(self, due: pl.DataFrame, current: pl.LazyFrame) -> pl.DataFrame:
+    def scores(self, due: pl.DataFrame, current: pl.DataFrame | None = None) -> pl.DataFrame:
         """The rows for some `units` with their `chance`. `current` has the scores of the same cases' other checks."""
         by_check = {int(index): units for (index,), units in due.partition_by("check", as_dict=True).items()}
         wanted = self.items.filter(col("session_key").is_in(due["session_key"].unique().implode()))
@@ -73,7 +74,11 @@ class Evaluation:
         shared: dict[str, Scope] = {}  # checks at one level share their frames
 
         def scope_of(items: pl.DataFrame, check: Check) -> Scope:
-            return replace(Scope.of(items, check.level, check.step, check.kind), cache=self.cache)
+            scope = replace(Scope.of(items, check.level, check.step, check.kind), cache=self.cache)
+            if self.only is None:
+                return scope
+            others = scope.subjects.join(self.only, on=self.only.columns, how="anti", nulls_equal=True)
+            return scope.without(others["subject"])
 
         def work_on(check: Check, units: pl.DataFrame) -> _Work:
             level = repr((check.level, check.step, check.kind))
@@ -87,16 +92,17 @@ class Evaluation:
         works = (work_on(check, units) for check, units in merged if check.own_layer != "judge")
         found = self._rows([self._ruled(work) for work in works], sessions)
         if judges := [work_on(check, units) for check, units in merged if check.own_layer == "judge"]:
-            found = pl.concat([found, self._rows(self._judged(judges, pl.concat([current, found.lazy()])), sessions)])
+            others = found if current is None else pl.concat([current, found.select(current.columns)])
+            found = pl.concat([found, self._rows(self._judged(judges, others), sessions)])
         return found
 
     def _ruled(self, work: _Work) -> _Ruled:
         return work.ruled(redacted.verdicts_on(work.check, work.scope, self.redaction))
 
-    def _judged(self, works: Sequence[_Work], others: pl.LazyFrame) -> list[_Ruled]:
+    def _judged(self, works: Sequence[_Work], others: pl.DataFrame) -> list[_Ruled]:
         """On a case, a judge is spared what a cheaper check has failed."""
         found, left = [], []
-        failed = others.filter(col("layer") != "judge", col("status") == "fail", self.of_cases).collect()
+        failed = others.filter(col("layer") != "judge", col("status") == "fail", self.of_cases)
         for work in works:
             if self.of_cases and not work.check.always:
                 spared, units = (work.units.join(failed, on=UNIT[:2], how=how) for how in ("semi", "anti"))
@@ -139,7 +145,9 @@ class Evaluation:
             weight=pl.when(~col("is_cut") | self.of_cases).then("weight"),
             run_id=pl.lit(self.run_id, pl.String),
         )
-        return rows.match_to_schema(SCORES, missing_columns="insert", extra_columns="ignore").collect()
+        return rows.match_to_schema(SCORES, missing_columns="insert", extra_columns="ignore").collect(
+            engine="in-memory"
+        )
 
 
 @dataclass(frozen=True)

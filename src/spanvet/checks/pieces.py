@@ -10,8 +10,9 @@ import polars as pl
 from spanvet.checks.scoring import Scorer
 from spanvet.store.table import DataFile, Table
 
-_CHUNK_ROWS = 60_000
+_CHUNK_ROWS = 100_000
 _CHUNK_ROWS_WITHOUT_TEXT = 200_000
+_CHUNK_BYTES = 16 << 20  # as stored. It is the limit that long texts reach first
 # A slow check stores its scores, and lets others have its lock, about this often.
 _SLICE_SECONDS = 5
 _FIRST_SLICE_SESSIONS = 8
@@ -43,11 +44,13 @@ class Pace:
 def chunks(files: Sequence[DataFile], *, with_text: bool) -> Iterator[list[DataFile]]:
     """Files of items in order of time, as many at once as fit in memory."""
     chunk: list[DataFile] = []
+    rows = size = 0
     most_rows = _CHUNK_ROWS if with_text else _CHUNK_ROWS_WITHOUT_TEXT
     for file in sorted(files, key=lambda file: file.low["start_ns"]):
-        if chunk and sum(part.rows for part in (*chunk, file)) > most_rows:
+        if chunk and (rows + file.rows > most_rows or (with_text and size + file.size > _CHUNK_BYTES)):
             yield chunk
-            chunk = []
+            chunk, rows, size = [], 0, 0
         chunk.append(file)
+        rows, size = rows + file.rows, size + file.size
     if chunk:
         yield chunk

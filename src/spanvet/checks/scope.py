@@ -155,4 +155,4 @@ def prepared(items: pl.LazyFrame, *, with_text: bool) -> pl.DataFrame:
     """Stored items, ready for `Scope.of`."""
     if not with_text:
         items = items.with_columns(input=pl.when(col("kind") == "tool").then("input"), output=pl.lit(None, pl.String))
-    return items.filter(~col("hidden")).with_columns(duration_ms()).with_row_index("row").collect()
+    return items.filter(~col("hidden")).with_columns(duration_ms()).with_row_index("row").collect().rechunk()

@@ -12,6 +12,7 @@ from spanvet.store import Store, by_session
 from spanvet.store.banned import sessions_forgotten
 
 col = pl.col
+_READ = [*STATE, "trace_id", "layer", "status", "weight", "scored_ns"]
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,15 @@ class Scorer:
         considered = places[most] if most is not None and most < len(places) else len(sessions)
         units = units.filter(col("place") < considered)
         due = units.filter("is_due")
-        lowered = self._weights(stored, units).filter(col("least") < col("weight")).drop("weight").collect()
+        lowered = self._weights(stored, units).filter(col("least") < col("weight"))
         if due.is_empty() and dropped.is_empty() and lowered.is_empty():
             return Scored(considered, due["session_key"], had_errors=False)
         fresh = SCORES.to_frame() if ready is None else ready
         fresh = fresh.join(due, on=UNIT, how="semi", nulls_equal=True, maintain_order="left")
         left = due.join(fresh, on=UNIT, how="anti", nulls_equal=True, maintain_order="left")
         if not left.is_empty():
-            passed_over = stored.join(units.filter(~col("is_due")).lazy(), on=UNIT, how="semi", nulls_equal=True)
-            fresh = pl.concat([fresh, self.evaluation.scores(left, pl.concat([passed_over, fresh.lazy()]))])
+            passed_over = stored.join(units.filter(~col("is_due")), on=UNIT, how="semi", nulls_equal=True)
+            fresh = pl.concat([fresh, self.evaluation.scores(left, pl.concat([passed_over, fresh.select(_READ)]))])
         if not (self.evaluation.panel and self.evaluation.panel.is_dry):
             self._commit(units, pl.concat([due.select(UNIT), dropped]), fresh)
         return Scored(considered, due["session_key"].unique(), bool(fresh["status"].eq_missing("error").any()))
@@ -68,16 +69,22 @@ class Scorer:
         """The units that lack a current score, with the `place` of each one's session."""
         return self._units(sessions, self._stored(sessions))[0].filter("is_due")
 
-    def _stored(self, sessions: pl.DataFrame) -> pl.LazyFrame:
-        files = by_session.holding(self.store.scores.refresh(), "session_key", sessions["session_key"])
-        return by_session.scan(self.store.scores, files).filter(self._is_ours)
+    def _stored(self, sessions: pl.DataFrame) -> pl.DataFrame:
+        """Their scores, without the reasons."""
+        scores, keys = self.store.scores.refresh(), sessions["session_key"]
+        if not (files := by_session.holding(scores, "session_key", keys)):
+            return SCORES.to_frame().select(_READ)
+        stored = by_session.scan(scores, files).filter(self._is_ours, col("session_key").is_in(keys.implode()))
+        return stored.select(_READ).collect()
 
-    def _units(self, sessions: pl.DataFrame, stored: pl.LazyFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    def _units(self, sessions: pl.DataFrame, stored: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """A row for each check on each session, with `is_due`; and the units of checks that a case no longer has."""
         sessions = sessions.select("session_key", "fingerprint", "chance", is_drawn=col("draw") < col("chance"))
         units = self.evaluation.units(sessions.with_row_index("place"), self.cases)
+        if stored.is_empty():
+            return units.with_columns(is_due="is_drawn"), stored.select(UNIT)
         broke = col("status").eq_missing("error") & (col("scored_ns") < self.retry_before_ns)
-        had = stored.select(*STATE, broke=broke).group_by(STATE).agg(col("broke").any()).collect()
+        had = stored.select(*STATE, broke=broke).group_by(STATE).agg(col("broke").any())
         units = units.join(had, on=STATE, how="left", nulls_equal=True).with_columns(
             is_due=pl.coalesce("broke", "is_drawn")
         )
@@ -90,33 +97,41 @@ class Scorer:
         units = units.join(edited, on=UNIT[:2], how="left")
         return units.with_columns(is_due=col("is_due") | ((col("layer") == "judge") & has_changed)), dropped
 
-    def _weights(self, stored: pl.LazyFrame, units: pl.DataFrame) -> pl.LazyFrame:
+    def _weights(self, stored: pl.DataFrame, units: pl.DataFrame) -> pl.DataFrame:
         """For sampled scores that are current, the `least` weight: that of the largest sample that has covered them."""
-        rows = stored.filter(col("weight") > 1).select(*STATE, "trace_id", "weight").unique()
-        rows = rows.join(units.lazy().select(*STATE, "chance"), on=STATE, nulls_equal=True)
-        return self.evaluation.with_weight(rows, "least").with_columns(least=pl.min_horizontal("least", "weight"))
+        rows = stored.filter(col("weight") > 1).select(*STATE, "trace_id", "weight")
+        if rows.is_empty():
+            return rows.with_columns(least="weight")
+        sampled = rows.lazy().unique().join(units.lazy().select(*STATE, "chance"), on=STATE, nulls_equal=True)
+        weighed = self.evaluation.with_weight(sampled, "least")
+        return weighed.with_columns(least=pl.min_horizontal("least", "weight")).collect()
 
     def _commit(self, units: pl.DataFrame, gone: pl.DataFrame, fresh: pl.DataFrame) -> None:
-        scores, subject = self.store.scores, [*STATE, "trace_id"]
-        current = units.select("session_key", current="fingerprint").unique()
+        scores = self.store.scores
         with scores.lock:
             fresh = fresh.filter(~col("session_key").is_in(sessions_forgotten(self.store, self.listed_ns)))
-            files = by_session.holding(scores.refresh(), "session_key", current["session_key"])
-            stored = by_session.scan(scores, files).collect()
             # Stamped under the lock, and each apart, so that an export can go on from the last stamp that it sent.
             fresh = fresh.with_columns(scored_ns=time.time_ns() + pl.int_range(pl.len()))
-            marked = stored.join(current, on="session_key", how="left", maintain_order="left").join(
-                gone.unique().with_columns(is_gone=True), on=UNIT, how="left", nulls_equal=True, maintain_order="left"
-            )
-            # A score of another state of the session is stale, unless it is so new that ours may be the older state.
-            is_other = (col("fingerprint") != col("current")).fill_null(False)
-            goes = pl.when(is_other).then(col("scored_ns") < self.listed_ns).otherwise(col("is_gone").is_not_null())
-            rows = pl.concat([marked.filter(~(self._is_ours & goes)).select(fresh.columns), fresh])
-            # An error that is tried again keeps the weight of the sample that drew it.
-            ours = stored.lazy().filter(self._is_ours)
-            retried = ours.join(gone.lazy(), on=UNIT, how="semi", nulls_equal=True).select(*subject, least="weight")
-            least = pl.concat([self._weights(ours, units).drop("weight"), retried]).group_by(subject).min().collect()
-            rows = rows.join(least, on=subject, how="left", nulls_equal=True, maintain_order="left")
-            is_lower = self._is_ours & (col("least") < col("weight"))
-            rows = rows.with_columns(weight=pl.when(is_lower).then("least").otherwise("weight")).drop("least")
-            by_session.swap(scores, files, rows)
+            if files := by_session.holding(scores.refresh(), "session_key", units["session_key"]):
+                fresh = self._merged(by_session.scan(scores, files).collect(), units, gone, fresh)
+            by_session.swap(scores, files, fresh)
+
+    def _merged(
+        self, stored: pl.DataFrame, units: pl.DataFrame, gone: pl.DataFrame, fresh: pl.DataFrame
+    ) -> pl.DataFrame:
+        """The rows that replace those of some files."""
+        current, subject = units.select("session_key", current="fingerprint").unique(), [*STATE, "trace_id"]
+        marked = stored.join(current, on="session_key", how="left", maintain_order="left").join(
+            gone.unique().with_columns(is_gone=True), on=UNIT, how="left", nulls_equal=True, maintain_order="left"
+        )
+        # A score of another state of the session is stale, unless it is so new that ours may be the older state.
+        is_other = (col("fingerprint") != col("current")).fill_null(False)
+        goes = pl.when(is_other).then(col("scored_ns") < self.listed_ns).otherwise(col("is_gone").is_not_null())
+        rows = pl.concat([marked.filter(~(self._is_ours & goes)).select(fresh.columns), fresh])
+        # An error that is tried again keeps the weight of the sample that drew it.
+        ours = stored.filter(self._is_ours).select(_READ)
+        retried = ours.join(gone, on=UNIT, how="semi", nulls_equal=True).select(*subject, least="weight")
+        least = pl.concat([self._weights(ours, units).drop("weight"), retried]).group_by(subject).min()
+        rows = rows.join(least, on=subject, how="left", nulls_equal=True, maintain_order="left")
+        is_lower = self._is_ours & (col("least") < col("weight"))
+        return rows.with_columns(weight=pl.when(is_lower).then("least").otherwise("weight")).drop("least")

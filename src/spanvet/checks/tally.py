@@ -28,6 +28,16 @@ EXAMPLES = 3
 _MOST_KEPT = 64
 _APART = ["file", "part"]
 _TIMES = {status: f"first_{status}" for status in sums.FAULTS}
+_ROWS = pl.Schema(
+    {
+        **dict.fromkeys(["file", "check_name"], pl.String()),
+        "part": pl.Boolean(),
+        **dict.fromkeys([*sums.STATUSES, "unweighted", "sessions"], pl.Int64()),
+        **dict.fromkeys(["passed", "decided", "squares", "pp", "pd", "dd"], pl.Float64()),
+        **dict.fromkeys(_TIMES.values(), pl.List(pl.Int64)),
+        "sources": pl.List(pl.String),  # the files of scores
+    }
+)
 
 
 def current(scores: Table, sessions: pl.DataFrame, versions: Sequence[tuple[str, str]]) -> pl.LazyFrame:
@@ -102,7 +112,7 @@ class Tally:
         return current(self.store.scores, sessions, list(self.versions.items())).filter(col("case_id").is_null())
 
     def _added_up(self, files: Sequence[DataFile]) -> pl.DataFrame:
-        return pl.concat(map(self._of_chunk, list(chunks(files, with_text=False)) or [[]]))
+        return pl.concat([_ROWS.to_frame(), *map(self._of_chunk, chunks(files, with_text=False))], how="diagonal")
 
     def _of_chunk(self, files: Sequence[DataFile]) -> pl.DataFrame:
         sessions = self._sessions(files)
@@ -119,7 +129,7 @@ class Tally:
                 scores.select("file", "source").unique().group_by("file").agg(sources=_name(col("source"))),
             ]
         )
-        every = pl.DataFrame({"file": [file.name for file in files]}, {"file": pl.String})
+        every = pl.DataFrame({"file": [file.name for file in files]})
         wholes = (
             every.join(sessions.group_by(_APART).agg(sessions=pl.len().cast(pl.Int64)), on="file", how="left")
             .join(worst, on=_APART, how="left")
@@ -147,7 +157,7 @@ class Tally:
         try:
             kept = pl.read_ipc(self._folder.read(self._file))
         except (OSError, pl.exceptions.PolarsError):
-            return self._added_up([]), False
+            return _ROWS.to_frame(), False
         scores, seen = self.store.scores, set(kept["sources"][-1])
         gone = seen - {file.name for file in scores.files}
         new = [file for file in scores.files if file.name not in seen]
@@ -160,8 +170,8 @@ class Tally:
 
     def _keep(self, rows: pl.DataFrame) -> None:
         """A last row lists all files of scores that there were."""
-        seen = pl.DataFrame({"sources": [[file.name for file in self.store.scores.files]]}, {"sources": pl.List(str)})
-        pl.concat([rows, seen], how="diagonal", rechunk=True).write_ipc(data := io.BytesIO(), compression="lz4")
+        seen = pl.DataFrame([{"sources": [file.name for file in self.store.scores.files]}], _ROWS)
+        pl.concat([rows, seen], rechunk=True).write_ipc(data := io.BytesIO(), compression="lz4")
         with suppress(OSError):  # a full disk, or a store that is read-only here
             self._folder.write(self._file, data.getvalue())
             for entry in sorted(self._folder.list(), key=lambda entry: entry.modified)[:-_MOST_KEPT]:

@@ -17,6 +17,7 @@ from spanvet.cli.common import (
     printable,
     progress_bar,
     store_option,
+    traffic_options,
 )
 from spanvet.cli.judging import judge_options, judges_told
 from spanvet.cli.results import Files, file_options, gate_options, print_gate, print_report, taken_gate
@@ -30,12 +31,8 @@ if TYPE_CHECKING:
 @click.command("eval")
 @click.option("--cases", metavar="FILE", help="Score the sessions that these cases name, each with its own checks too.")
 @click.option("--verdict", metavar="COLUMN", help="With --cases: take each trial's outcome from this column instead.")
-@click.option("--service", metavar="NAME", help="Only the sessions of this service.")
+@traffic_options
 @click.option("--sample", default="100%", metavar="SHARE", help="Score only this share of the sessions, such as 10%.")
-@click.option(
-    "--since", metavar="TIME", help="Only sessions that started then or later: 2027-01-31, or 24h for a day ago."
-)
-@click.option("--until", metavar="TIME", help="Only sessions that started before then.")
 @click.option("--ray", metavar="ADDRESS", help="Run the checks on the Ray cluster at HOST:PORT, or at auto.")
 @judge_options
 @gate_options
@@ -46,7 +43,8 @@ if TYPE_CHECKING:
 def command(output_format: str, **options: Any) -> None:
     """Score stored sessions with the config's checks.
 
-    Only what is new or changed is scored. The scores go into the `scores` view.
+    Only what is new or changed is scored. The scores go into the `scores` view. The exit status is 1 if the gate
+    fails.
 
     \b
     Example:

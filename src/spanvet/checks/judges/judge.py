@@ -37,8 +37,8 @@ def _listed(given: Any) -> Any:
 
 Criteria = Annotated[
     list[Words] | dict[str, Words],
-    BeforeValidator(_listed, json_schema_input_type=str | list[str] | dict[str, str]),
     Field(max_length=30),
+    BeforeValidator(_listed, json_schema_input_type=str | list[str] | dict[str, str]),
 ]
 
 
