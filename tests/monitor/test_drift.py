@@ -11,7 +11,7 @@ import pytest
 import spanvet
 from monitor.traffic import LOOKUP, bad_release, configure, day, send
 from spanvet import sampling
-from support import Call, cli, run_tool, sql
+from support import Call, cli, load, run_tool, sql, turn
 
 
 def metric(report, name):
@@ -252,3 +252,13 @@ def test_the_report_says_how_a_rate_of_turns_is_taken_and_which_service_it_misse
     send(0, 3, per_day=25)
     assert "each session's own" in metric(spanvet.drift(), "lookup-first pass rate").note
     assert "Only the service shpo was looked for" in spanvet.drift(service="shpo").notes[0]
+
+
+def test_a_turn_that_ends_before_it_starts_has_no_latency():
+    sessions = [turn(f"s{n}", at=n * 3_600_000) for n in range(6)]
+    for spans in sessions[:3]:
+        del spans[:-1]
+        spans[0].end_time_unix_nano = spans[0].start_time_unix_nano - 10**6
+    load([span for spans in sessions for span in spans])
+    latency = metric(spanvet.drift(), "latency per turn").recent
+    assert latency.value == pytest.approx(102) and latency.sessions <= 3

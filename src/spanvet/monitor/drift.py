@@ -22,7 +22,7 @@ from spanvet.monitor import report_words as words
 from spanvet.monitor.dates import is_well_dated
 from spanvet.monitor.drift_metric import RECENT_HOURS, Watcher
 from spanvet.monitor.metrics import FIELD, HOUR_NS, Source
-from spanvet.monitor.report import Alarm, Metric, ObjectiveAlert, Report
+from spanvet.monitor.report import STATES, Alarm, Metric, ObjectiveAlert, Report
 from spanvet.monitor.settings import Drift, Objective
 from spanvet.stats.changes import Rules
 from spanvet.store import Store
@@ -31,7 +31,6 @@ from spanvet.times import from_ns, to_ns
 from spanvet.wording import counted
 
 col = pl.col
-_STATES = ["worse", "changed", "better", "steady", "not enough data"]
 
 
 @dataclass(frozen=True)
@@ -103,9 +102,7 @@ def _build(store: Store, items: Table, job: Job) -> Report:
         )
     if not job.checks:
         report.notes.append("There are no checks, so no pass rate is watched. `spanvet suggest` proposes some.")
-    states = [report.state, *(metric.state for metric in report.metrics)]
-    report.state = "worse" if report.objective_alerts else min(states, key=_STATES.index)
-    report.verdict = words.verdict(report)
+    report.state, report.verdict = report.worst_state(), words.verdict(report)
     return report
 
 
@@ -205,7 +202,7 @@ def _grouped(alarms: Sequence[Alarm]) -> list[Alarm]:
         clarity = abs(alarm.after.value - alarm.before.value) / (error or 1e-12)
         # In a mix of tools or topics, what grew says more than what gave way to it.
         gave_way = alarm.direction == "changed" and alarm.after.value < alarm.before.value
-        return _STATES.index(alarm.direction), alarm.check is None, alarm.unit != "share", gave_way, -clarity
+        return STATES.index(alarm.direction), alarm.check is None, alarm.unit != "share", gave_way, -clarity
 
     groups: list[list[Alarm]] = []
     for alarm in sorted(alarms, key=weight):

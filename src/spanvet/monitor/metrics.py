@@ -11,20 +11,21 @@ import polars as pl
 
 from spanvet.checks.base import Check
 from spanvet.checks.engine import Selection
+from spanvet.checks.pieces import chunks
 from spanvet.checks.scope import attribute
 from spanvet.monitor.dates import EARLIEST_NS
 from spanvet.monitor.report import Unit
+from spanvet.monitor.session_facts import SEVERAL, with_facts
 from spanvet.stats.changes import Series
 from spanvet.store import by_session
-from spanvet.store.table import DataFile, Table
+from spanvet.store.table import Table
 
 col = pl.col
 HOUR_NS = 3600 * 10**9
-MOST_TOOLS = 100
+_MOST_TOOLS = 100
 SEPARATOR = "\x1f"  # between the values of a field of which a session has several
 FIELD = "field:"  # starts the name of a column that may hold a cause
 RELEASE_FIELDS = ("service.version", "model", "prompt", "tool set", "agent")
-_CHUNK_ROWS = 400_000
 # The column, the unit, the value that stands for zero, and which way is better.
 _AMOUNTS: dict[str, tuple[str, Unit, float, int]] = {
     "cost per session": ("cost_usd", "usd", 1e-6, -1),
@@ -57,75 +58,27 @@ def as_series(values: pl.DataFrame, scale: Literal["share", "log", "plain"]) -> 
 
 def read_sessions(items: Table, selection: Selection, attributes: Sequence[str]) -> pl.DataFrame:
     """In order of their end. It reads no text, and a few files at a time."""
-    chunks: list[list[DataFile]] = [[]]
-    for file in items.files:
-        if sum(part.rows for part in chunks[-1]) > _CHUNK_ROWS:
-            chunks.append([])
-        chunks[-1].append(file)
-    parts = [_facts(by_session.scan(items, chunk), selection, attributes).collect() for chunk in chunks]
+    groups = list(chunks(items.files, with_text=False)) or [[]]
+    parts = [_facts(by_session.scan(items, files), selection, attributes).collect() for files in groups]
     return pl.concat(parts).sort("end_ns", "session_key")
 
 
 def _facts(items: pl.LazyFrame, selection: Selection, attributes: Sequence[str]) -> pl.LazyFrame:
-    sets = col("prompt", "tool_set", "agent", "model", "tools")
-    is_trace, is_tool = col("item") == "trace", col("kind") == "tool"
-    is_whole_turn = is_trace & col("complete")
-    inside = (
-        items.filter(~col("hidden"), col("item") != "session")
-        .select(
-            *("session_key", "prompt", "tool_set", "agent", "model"),
-            tools=pl.when(is_tool).then("name"),
-            tool_failed=pl.when(is_tool).then("failed"),
-            is_unsure=is_tool & col("failed").is_null(),
-            latency_ms=pl.when(is_whole_turn & (col("end_ns") >= col("start_ns"))).then(
-                col("end_ns") - col("start_ns")
-            ),
-            is_turn=is_whole_turn & ~col("continued"),
-            reply_chars=pl.when(is_whole_turn).then("reply_chars"),
-            turn_weight=pl.when(is_trace).then("weight"),
-        )
-        .group_by("session_key")
-        .agg(
-            sets.drop_nulls(),
-            col("tool_failed", "is_unsure").any(),
-            col("reply_chars", "turn_weight").mean(),
-            col("is_turn").sum(),
-            col("latency_ms").sum(),
-        )
-        .with_columns(sets.list.unique().list.sort().list.join(SEPARATOR))
-    )
-    fields = dict(
-        zip(RELEASE_FIELDS, map(col, ["service_version", "model", "prompt", "tool_set", "agent"]), strict=True)
-    )
-    fields = {name: attribute(name) for name in attributes} | fields
-    knows_tools = col("complete") & col("tools_known")
-    sessions = items.filter(selection.in_window()).select(
-        *(
-            "session_key",
-            "fingerprint",
-            "service",
-            "session_id",
-            "start_ns",
-            "end_ns",
-            "draw",
-            "weight",
-            "complete",
-            "tools_known",
-        ),
-        *("turns", "input_tokens", "output_tokens", "cost_usd", "service_version", "resource", "attributes"),
-    )
-    return sessions.join(inside, on="session_key", how="left").select(
-        *("session_key", "fingerprint", "session_id", "start_ns", "end_ns"),
+    sets = {
+        name: col(column).cast(pl.List(pl.String)).list.sort().list.join(SEPARATOR) for name, column in SEVERAL.items()
+    }
+    fields = {name: attribute(name) for name in attributes}
+    fields |= {name: sets.get(name, col("service_version")) for name in RELEASE_FIELDS}
+    knows_tools, has_failed = col("complete") & col("tools_known"), col("tool_errors") > 0
+    amounts = col("turns", "input_tokens", "output_tokens", "cost_usd").cast(pl.Float32)
+    return with_facts(items.filter(selection.in_window()), items).select(
+        *("session_key", "fingerprint", "session_id", "start_ns", "end_ns", "weight"),
         col("service").cast(pl.Categorical),
-        col("draw", "reply_chars").cast(pl.Float32),
-        pl.when("complete")
-        .then(col("turns", "input_tokens", "output_tokens", "cost_usd").cast(pl.Float32))
-        .name.keep(),
+        col("draw", "reply_chars", "latency_ms").cast(pl.Float32),
+        pl.when("complete").then(amounts).name.keep(),
         *(value.replace("", None).cast(pl.Categorical).alias(FIELD + name) for name, value in fields.items()),
-        latency_ms=pl.when(col("is_turn") > 0).then(col("latency_ms") / col("is_turn") / 1e6).cast(pl.Float32),
-        tools=pl.when(knows_tools).then("tools").cast(pl.Categorical),
-        tool_failed=pl.when(knows_tools & (col("tool_failed") | ~col("is_unsure"))).then("tool_failed"),
-        weight=pl.coalesce("weight", "turn_weight", 1.0),
+        tools=pl.when(knows_tools).then(sets["tool"]).cast(pl.Categorical),
+        tool_failed=pl.when(knows_tools & (has_failed | (col("unsure_calls") == 0))).then(has_failed),
     )
 
 
@@ -146,7 +99,7 @@ def built_in(sessions: pl.DataFrame) -> list[Source]:
     sets = sessions.group_by("tools").agg(col("row").head(3)).with_columns(tool=col("tools").cast(pl.String))
     uses = sets.with_columns(col("tool").str.split(SEPARATOR)).explode("tool").filter(col("tool") != "")
     tools = uses.explode("row").group_by("tool").agg(col("tools").unique(), col("row").sort().slice(2, 1).first())
-    for tool, holders, _ in tools.drop_nulls("row").sort("row", "tool").head(MOST_TOOLS).rows():
+    for tool, holders, _ in tools.drop_nulls("row").sort("row", "tool").head(_MOST_TOOLS).rows():
         calls = col("tools").is_in(holders)
         found.append(source(f"sessions that call {tool}", calls, "share", 0, calls))
     return found
@@ -181,10 +134,11 @@ def survey(scores: Table, checks: Sequence[Check]) -> pl.DataFrame:
 
 
 def verdicts(scores: Table, check: Check, sessions: pl.DataFrame) -> pl.DataFrame:
-    """For each of `sessions` that has current scores: `row`, `hour`, `end_ns`, `weight`, `score`, and the counts."""
+    """For those of a service's `sessions` with current scores: `row`, `hour`, `end_ns`, `weight`, `score`, counts."""
     counts = [(col("status") == status).sum().alias(status) for status in ("pass", "fail", "unknown", "error")]
     graded = pl.when(col("status").is_in(["pass", "fail"]) & col("score").is_finite()).then("score")
-    summed = of_traffic(scores, [check]).group_by("fingerprint").agg(*counts, col("weight").max(), score=graded.mean())
+    own = of_traffic(scores, [check]).filter(col("service") == sessions["service"][0])
+    summed = own.group_by("fingerprint").agg(*counts, col("weight").max(), score=graded.mean())
     known = sessions.lazy().select("fingerprint", "row", "hour", "end_ns")
     return known.join(summed, on="fingerprint", maintain_order="left").drop("fingerprint").collect(engine="streaming")
 

@@ -12,11 +12,12 @@ from spanvet.checks.scope import attribute
 from spanvet.checks.sums import STATUSES
 from spanvet.errors import SpanvetError
 from spanvet.labels.records import FEEDBACK
+from spanvet.monitor.session_facts import SEVERAL
 from spanvet.store.by_session import scan_paths
 from spanvet.times import parse_time, to_ns
 from spanvet.web import search
 from spanvet.web.rendering import url
-from spanvet.web.snapshot import SEVERAL, Snapshot
+from spanvet.web.snapshot import Snapshot
 
 col = pl.col
 _IS_THUMB = col("source") == FEEDBACK

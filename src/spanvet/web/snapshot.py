@@ -17,6 +17,7 @@ from spanvet.checks.pieces import chunks
 from spanvet.checks.sums import by_unit
 from spanvet.config import Config
 from spanvet.labels import modes, records
+from spanvet.monitor.session_facts import SEVERAL, with_facts
 from spanvet.runs.results import STATUSES as WORST_FIRST
 from spanvet.store import Store
 from spanvet.store.by_session import scan_paths
@@ -29,8 +30,6 @@ Paths = tuple[Address, ...]
 _OPENING_CHARACTERS = 140
 _REMEMBERED = 48
 _FRESH_SECONDS = 5
-# The fields of which a session may have several values, by the names that drift gives them.
-SEVERAL = {"tool": "tools", "model": "models", "prompt": "prompts", "tool set": "tool_sets", "agent": "agents"}
 
 
 @dataclass(frozen=True)
@@ -113,46 +112,21 @@ class Snapshot:
 
 def _sessions_in(items: pl.LazyFrame) -> list[pl.DataFrame]:
     """The sessions, and their traces."""
-    is_trace, is_tool = col("item") == "trace", col("kind") == "tool"
-    is_timed = is_trace & col("complete") & (col("end_ns") >= col("start_ns"))
-    shown = items.filter(~col("hidden"))
-    values = shown.filter(col("item") != "session").select(
-        "session_key",
-        tools=pl.when(is_tool).then("name").cast(pl.Categorical),
-        **{f"{name}s": col(name).cast(pl.Categorical) for name in ("model", "prompt", "tool_set", "agent")},
-        tool_calls=is_tool,
-        tool_errors=is_tool & col("failed"),
-        waited_ms=pl.when(is_timed).then((col("end_ns") - col("start_ns")) / 1e6),
-        timed_turns=is_timed & ~col("continued"),
-        has_reply=is_trace & col("complete") & col("reply_chars").is_not_null(),
-        turn_weight=pl.when(is_trace).then("weight"),
-    )
-    inside = values.group_by("session_key").agg(
-        col(*SEVERAL.values()).drop_nulls().unique(),
-        col("tool_calls", "tool_errors", "waited_ms", "timed_turns").sum(),
-        col("turn_weight").mean(),
-        col("has_reply").any(),
-    )
+    is_trace, shown = col("item") == "trace", items.filter(~col("hidden"))
     openings = (
         shown.filter(is_trace, col("input").is_not_null())
         # Joining copies the text. A slice would keep all of the files' text in memory.
         .select("session_key", opening=pl.concat_str(col("input").str.head(_OPENING_CHARACTERS), pl.lit(" ")))
         .unique("session_key", keep="first")
     )
-    sessions = shown.filter(col("item") == "session").select(
+    sessions = with_facts(shown.filter(col("item") == "session"), items).select(
         *("session_key", "fingerprint", "session_id", "start_ns", "end_ns", "turns", "complete", "cost_usd", "weight"),
+        *("latency_ms", "tool_calls", "tool_errors", *SEVERAL.values()),
         col("service", "service_version", "run_id", "file").cast(pl.Categorical),
         has_tokens=col("input_tokens").is_not_null() | col("output_tokens").is_not_null(),
+        has_reply=col("reply_chars").is_not_null(),
     )
-    sessions = (
-        sessions.join(inside, on="session_key", how="left")
-        .join(openings, on="session_key", how="left")
-        .with_columns(
-            latency_ms=pl.when(col("timed_turns") > 0).then(col("waited_ms") / col("timed_turns")),
-            weight=pl.coalesce("weight", "turn_weight", 1.0),
-        )
-        .drop("waited_ms", "timed_turns", "turn_weight")
-    )
+    sessions = sessions.join(openings, on="session_key", how="left")
     return [sessions.collect(engine="streaming"), items.filter(is_trace).select("trace_id", "session_key").collect()]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,12 @@ from spanvet.web.snapshot import Snapshot
 
 class NotFound(SpanvetError):
     """Shown with status 404. Any other SpanvetError is shown with 400."""
+
+
+def whole_number(name: str, text: str) -> int:
+    if not re.fullmatch("0*[1-9][0-9]{0,8}", text := text.strip()[:40]):
+        raise SpanvetError(f"`{name}` must be a whole number from 1 up, not {text!r}.")
+    return int(text)
 
 
 @dataclass(frozen=True)
@@ -59,11 +66,14 @@ class Visit:
         return Store(self.site.store)
 
     def number(self, name: str, default: int) -> int:
-        """A whole number from the query, from 1 up."""
-        text = self.query.get(name, "").strip() or str(default)
-        if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
-            raise SpanvetError(f"`{name}` must be a whole number from 1 up, not {text[:40]!r}.")
-        return int(text)
+        """From the query."""
+        return whole_number(name, self.query.get(name, "").strip() or str(default))
+
+    def paging(self, rows: int, at_once: int) -> tuple[slice, dict[str, int]]:
+        """The rows of the query's `page`, and for a template the `page`, and how many `pages` and rows in `total`."""
+        pages = max(1, -(-rows // at_once))
+        page = min(self.number("page", 1), pages)
+        return slice((page - 1) * at_once, page * at_once), {"page": page, "pages": pages, "total": rows}
 
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
         page = templates().get_template(template).render(visit=self, **values)

@@ -12,10 +12,11 @@ from pydantic import TypeAdapter, ValidationError
 from spanvet.monitor import report_words as words
 from spanvet.monitor.drift_metric import RECENT_HOURS
 from spanvet.monitor.report import Alarm, Cause, Metric, ObjectiveAlert, ObjectiveStatus, Report
+from spanvet.monitor.session_facts import SEVERAL
 from spanvet.store import reports
 from spanvet.times import iso
 from spanvet.web.selection import Filter
-from spanvet.web.snapshot import SEVERAL, Snapshot
+from spanvet.web.snapshot import Snapshot
 from spanvet.web.visit import Visit
 
 _GOOD_SECONDS = 600

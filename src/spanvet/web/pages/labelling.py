@@ -28,7 +28,7 @@ from spanvet.web import transcript
 from spanvet.web.rendering import session_url, url
 from spanvet.web.selection import Filter
 from spanvet.web.site import Site
-from spanvet.web.visit import NotFound, Page, Visit
+from spanvet.web.visit import NotFound, Page, Visit, whole_number
 
 MAX_SIZE = 2000
 _DOUBLE_SECONDS = 5  # the same form again within this time is a key pressed twice
@@ -95,28 +95,20 @@ def _sitting(visit: Visit) -> Iterator[Queue]:
         yield desk.sitting(plan, _Labels(visit, visit.form.get("labeller")).labeller)
 
 
-def _whole(visit: Visit, name: str, text: str | None = None) -> int:
-    text = (visit.form.get(name, "") if text is None else text).strip()
-    if not (text.isascii() and text.isdecimal() and len(text) < 10):
-        raise SpanvetError(f"`{name}` must be a whole number, not {text[:40]!r}.")
-    return int(text)
-
-
 def queues(visit: Visit, problem: str | None = None) -> Response:
     plans, labeller = list(drawing.plans(visit.store).values())[::-1], labeller_of(visit)
-    page = visit.number("page", 1)
+    shown, paging = visit.paging(len(plans), _QUEUES_AT_ONCE)
     checks = list(dict.fromkeys([OVERALL, *(check.name for check in visit.data.checks), *(p.check for p in plans)]))
     return visit.render(
         "label_queues.html",
         400 if problem else 200,
-        rows=plans[(page - 1) * _QUEUES_AT_ONCE :][:_QUEUES_AT_ONCE],
-        page=page,
-        pages=-(-len(plans) // _QUEUES_AT_ONCE),
+        rows=plans[shown],
         checks=checks,
         chosen=visit.form.get("check") or visit.query.get("check") or (plans[0].check if plans else OVERALL),
         labeller=labeller,
         problem=problem,
         most=MAX_SIZE,
+        **paging,
     )
 
 
@@ -128,7 +120,7 @@ def progress(visit: Visit) -> Response:
 def start(visit: Visit) -> Response:
     form = visit.form
     try:
-        if not 1 <= (size := _whole(visit, "size")) <= MAX_SIZE:
+        if (size := whole_number("size", form.get("size", ""))) > MAX_SIZE:
             raise SpanvetError(f"A queue that starts here has 1 to {MAX_SIZE:,} items.")
         queue = _Labels(visit).new_queue(
             form.get("check", OVERALL),
@@ -136,7 +128,7 @@ def start(visit: Visit) -> Response:
             size,
             service=form.get("service") or None,
             since=form.get("since") or None,
-            labellers=_whole(visit, "labellers", form.get("labellers", "1")),
+            labellers=whole_number("labellers", form.get("labellers", "1")),
         )
     except SpanvetError as error:
         return queues(visit, str(error))
@@ -188,7 +180,7 @@ def queue(visit: Visit) -> Response:
 
 
 def ahead(visit: Visit) -> Response:
-    held = [_whole(visit, "held", text) for text in visit.form.getlist("held")[-_MOST_HELD:]]
+    held = [whole_number("held", text) for text in visit.form.getlist("held")[-_MOST_HELD:]]
     with _sitting(visit) as sitting:
         values = _shown(visit, sitting, sitting.next(held))
     return visit.render("label_item.html", queue=sitting, **values)
@@ -198,7 +190,7 @@ def answer(visit: Visit) -> Response:
     form = visit.form
     with _sitting(visit) as sitting:
         said = form.get("verdict", ""), form.get("note", "").replace("\r\n", "\n"), form.getlist("modes")
-        sitting.answer(_whole(visit, "position"), *said, subject=form.get("subject", ""))
+        sitting.answer(whole_number("position", form.get("position", "")), *said, subject=form.get("subject", ""))
         if "part" in form:
             return visit.render("label_standing.html", **_standing(sitting))
     return visit.redirect(url("/label/queue", queue=sitting.name))

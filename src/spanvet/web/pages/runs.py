@@ -76,18 +76,12 @@ def _previous(runs: list[Run]) -> dict[str, Run]:
     return found
 
 
-def _paged(visit: Visit, rows: list[Any], most: int) -> dict[str, Any]:
-    pages = max(1, -(-len(rows) // most))
-    page = min(visit.number("page", 1), pages)
-    return {"rows": rows[(page - 1) * most :][:most], "page": page, "pages": pages, "total": len(rows)}
-
-
 def listing(visit: Visit) -> Response:
     runs, dataset = record.list_runs(visit.store), visit.query.get("dataset")
-    paged = _paged(visit, [run for run in runs[::-1] if dataset in (None, run.dataset)], _RUNS_AT_ONCE)
-    paged["rows"] = history.headlines(visit.store, paged["rows"])
-    datasets = Counter(run.dataset for run in runs[::-1])
-    return visit.render("runs.html", dataset=dataset, datasets=datasets, previous=_previous(runs), **paged)
+    chosen = [run for run in runs[::-1] if dataset in (None, run.dataset)]
+    shown, paging = visit.paging(len(chosen), _RUNS_AT_ONCE)
+    rows, datasets = history.headlines(visit.store, chosen[shown]), Counter(run.dataset for run in runs[::-1])
+    return visit.render("runs.html", dataset=dataset, datasets=datasets, previous=_previous(runs), rows=rows, **paging)
 
 
 def _cells(case: CaseResult) -> dict[str, Cell]:
@@ -120,8 +114,7 @@ def grid(visit: Visit) -> Response:
         )
 
     cases = sorted(filter(is_shown, report.cases), key=lambda case: STATUSES.index(case.status))
-    paged = _paged(visit, cases, _CASES_AT_ONCE)
-    paged["rows"] = [(case, _cells(case)) for case in paged["rows"]]
+    shown, paging = visit.paging(len(cases), _CASES_AT_ONCE)
     # A check of a few cases would be a column of gaps, so those share the last.
     least = min(len(report.cases), max(3, len(report.cases) // 5))
     common = sorted((tally for tally in report.checks if sum(tally.counts.values()) >= least), key=lambda t: -t.cases)
@@ -134,7 +127,8 @@ def grid(visit: Visit) -> Response:
         chosen=chosen,
         previous=_previous(runs).get(read.run.run_id),
         others=[run for run in runs[::-1] if run.finished and run.run_id != read.run.run_id][:_RUNS_AT_ONCE],
-        **paged,
+        rows=[(case, _cells(case)) for case in cases[shown]],
+        **paging,
     )
 
 

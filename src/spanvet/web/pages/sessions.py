@@ -33,24 +33,21 @@ def show(visit: Visit) -> Response:
         return response
     data, wanted, order = visit.data, Filter.of(visit.query), visit.query.get("sort") or "newest"
     found = wanted.in_order(data, order)
-    pages = max(1, -(-len(found) // PAGE_ROWS))
-    page = min(visit.number("page", 1), pages)
-    shown = data.sessions[found["place"].slice((page - 1) * PAGE_ROWS, PAGE_ROWS)]
+    places, paging = visit.paging(len(found), PAGE_ROWS)
+    shown = data.sessions[found["place"][places]]
     verdicts = None
     if wanted.get("check") and not wanted.is_of_cases:
         verdicts = wanted.verdicts(data).filter(among("fingerprint", found["fingerprint"]))["count"].sum()
     return visit.render(
         "sessions.html",
         wanted=wanted,
-        total=len(found),
         verdicts=verdicts,
         rows=_rows(data, shown, wanted),
         order=order,
-        page=page,
-        pages=pages,
-        first=(page - 1) * PAGE_ROWS + 1,
+        first=places.start + 1,
         options=data.remember("options", lambda: _options(data)),
         labels=LABELS,
+        **paging,
     )
 
 
