@@ -108,3 +108,18 @@ def test_a_better_reading_applies_to_stored_spans_and_keeps_the_scores_that_it_d
     assert sql("SELECT session_id FROM sessions ORDER BY 1") == [("found",), ("same",)]
     assert sql("SELECT DISTINCT session_id FROM scores") == [("same",)]
     assert len(list(Path(".spanvet/tables").glob("items-*/"))) == 2
+
+
+def test_a_call_whose_span_comes_after_its_result_was_seen_counts_once():
+    def chat(prompt, reply, at):
+        words = {"gen_ai.input.messages": json.dumps(prompt), "gen_ai.output.messages": json.dumps([reply])}
+        return span("chat", {"gen_ai.operation.name": "chat", "session.id": "s", **words}, at=(at, at + 1))
+
+    asking = {"role": "assistant", "parts": [{"type": "tool_call", "id": "c", "name": "refund", "arguments": {}}]}
+    told = {"role": "tool", "parts": [{"type": "tool_call_response", "id": "c", "response": "paid"}]}
+    prompt = [said("user", "Refund it.")]
+    load([chat(prompt, asking, 0), chat([*prompt, asking, told], said("assistant", "Done."), 20)])
+    assert sql("SELECT name, has_span FROM tool_calls") == [("refund", False)]
+    ran = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "refund", "gen_ai.tool.call.id": "c"}
+    load([span("tool", {**ran, "session.id": "s"}, at=(10, 11))])
+    assert sql("SELECT name, has_span FROM tool_calls") == [("refund", True)]

@@ -64,6 +64,15 @@ def test_a_second_instrumentation_s_own_trace_is_dropped_whichever_comes_first(o
     assert len(totals()) == 2
 
 
+def test_a_repeat_stays_hidden_when_a_later_trace_overlaps_it_and_not_its_twin():
+    root = span("agent", {"gen_ai.operation.name": "invoke_agent", "session.id": "s"}, at=(0, 100))
+    load([root, span("chat", usage(100, 10), parent=root, at=(0, 100))])
+    load(request([span("ChatCompletion", usage(100, 10), at=(20, 130))], scope="other"))
+    assert len(totals()) == 1
+    load(turn("later", at=120, tokens=(7, 7)))
+    assert sql("SELECT session_id FROM sessions ORDER BY 1") == [("later",), ("s",)]
+
+
 @pytest.mark.parametrize(
     ("count", "read"), [("25", 25), (25.0, 25), ([25], None), ("many", None), (-1, None), (2.5, None)]
 )

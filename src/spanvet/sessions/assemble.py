@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
+import numpy as np
 import polars as pl
 
 from spanvet import sampling
@@ -15,6 +16,8 @@ col = pl.col
 _TOTALS = ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "cost_usd"]
 _IS_TRACE, _IS_TEXT = col("item") == "trace", col("item") == "text"
 _IS_TOOL, _IS_MODEL = col("kind").eq_missing("tool"), col("kind").eq_missing("model")
+_HAS_RUN_UNASKED = _IS_TOOL & col("has_span") & col("requested_by").is_null()
+_CALL = ["session_key", "call_id"]
 
 
 def _stable_keys(texts: pl.Series) -> pl.Series:
@@ -143,6 +146,13 @@ def _in_turns(items: pl.DataFrame, echoes: pl.Series) -> pl.DataFrame:
     )
 
 
+def settled_too_soon(stored: pl.DataFrame, fresh: pl.DataFrame) -> pl.Series:
+    """The keys of stored traces with a call that got its result from a prompt, and whose own span has only now come."""
+    asked = stored.select("trace_key", *_CALL, is_settled=_IS_TOOL & ~col("has_span") & col("output").is_not_null())
+    ran = fresh.select(*_CALL, has_run=_HAS_RUN_UNASKED).filter("has_run")
+    return asked.filter("is_settled").join(ran, on=_CALL)["trace_key"].unique()
+
+
 def _with_late_results(items: pl.DataFrame) -> pl.DataFrame:
     """Settles the calls that a model asked for at the end of a trace, by what later traces show.
 
@@ -150,19 +160,19 @@ def _with_late_results(items: pl.DataFrame) -> pl.DataFrame:
     next prompt.
     """
     items = items.with_row_index("row")
-    key = ["session_key", "call_id"]
-    pending = items.filter(_IS_TOOL & ~col("has_span") & col("output").is_null()).select("row", *key, col("rank") + 1)
+    pending = items.filter(_IS_TOOL & ~col("has_span") & col("output").is_null()).select("row", *_CALL, col("rank") + 1)
     if pending.is_empty():
         return items.drop("row")
-    has_run = _IS_TOOL & col("has_span") & col("requested_by").is_null()
-    later = items.filter(has_run | (_IS_TEXT & (col("role") == "tool"))).select(
-        "row", *key, "rank", "has_span", "output", "failed"
+    later = items.filter(_HAS_RUN_UNASKED | (_IS_TEXT & (col("role") == "tool"))).select(
+        "row", *_CALL, "rank", "has_span", "output", "failed"
     )
     pending = pending.sort("rank", "row")
     later = later.sort("rank", col("has_span").is_null(), "row").unique(
-        ["rank", *key], keep="first", maintain_order=True
+        ["rank", *_CALL], keep="first", maintain_order=True
     )
-    found = pending.join_asof(later.drop("row"), on="rank", by=key, strategy="forward", check_sortedness=False).select(
+    found = pending.join_asof(
+        later.drop("row"), on="rank", by=_CALL, strategy="forward", check_sortedness=False
+    ).select(
         "row",
         moved="has_span",
         late=pl.when(col("has_span").is_null()).then("output"),
@@ -222,7 +232,7 @@ def _fingerprints(items: pl.DataFrame) -> pl.DataFrame:
         *("service", "session_id", "trace_id", "span_id", "start_ns", "end_ns", "kind", "name", "agent", "model"),
         *("failed", "complete", "tools_known", "truncated", "requested_by", "attributes", *_TOTALS, "input", "output"),
     ]
-    known = pl.Series(sum(items[name].is_not_null().to_numpy() * 2**bit for bit, name in enumerate(facts)))
+    known = pl.Series(items.select(col(facts).is_not_null()).to_numpy() @ 2 ** np.arange(len(facts)))  # a bit for each
     lines = (
         items.select("session_key", "hidden", line=pl.concat_str(known, *facts, separator="\x1f", ignore_nulls=True))
         .filter(~col("hidden"))

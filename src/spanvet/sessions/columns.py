@@ -22,6 +22,8 @@ def first_text(*options: str | pl.Expr) -> pl.Expr:
                 chosen = pl.concat([chosen, column], rechunk=True).gather(rows)
         return chosen.alias(columns[0].name)
 
+    if len(options) == 1:
+        return pl.coalesce(options)
     return pl.map_batches(options, choose, pl.String)
 
 
@@ -38,10 +40,10 @@ def spread(values: pl.Series, rows: pl.Series, length: int) -> pl.Series:
     return values.gather(pl.Series(pa.array(sources.astype(np.uint32), mask=sources < 0)))
 
 
-def running_count(counted: pl.Expr, group: str | pl.Expr) -> pl.Expr:
+def running_count(counted: pl.Expr, group: str) -> pl.Expr:
     """How many rows of a group are `counted`, up to and with this one. A group's rows stand together."""
-    group, flag = pl.col(group) if isinstance(group, str) else group, counted.fill_null(False).cast(pl.Int64)
-    before = pl.when(group.ne_missing(group.shift())).then(flag.cum_sum() - flag).forward_fill().fill_null(0)
+    flag, is_first = counted.fill_null(False).cast(pl.Int64), pl.col(group).ne_missing(pl.col(group).shift())
+    before = pl.when(is_first).then(flag.cum_sum() - flag).forward_fill().fill_null(0)
     return flag.cum_sum() - before
 
 

@@ -47,7 +47,7 @@ class Chunk:
 def update(
     store: Store, table: Table, settings: Mapping[str, Any], chunks: Sequence[Chunk], *, threads: int
 ) -> Iterator[Chunk]:
-    """Commits each chunk in turn and yields it. Traces are read ahead by `threads`, and joined to sessions in order."""
+    """Commits each chunk in turn and yields it. `threads` chunks are in hand at once, and join sessions in order."""
 
     def read(chunk: Chunk) -> tuple[pl.Series, pl.DataFrame]:
         rows = by_session.scan(chunk.source, chunk.files).select("trace_key", "batch").collect()
@@ -58,9 +58,8 @@ def update(
     with ThreadPoolExecutor(threads) as pool:
         ahead = deque(pool.submit(read, chunk) for chunk in chunks[:threads])
         for index, chunk in enumerate(chunks):
-            arrived, fresh = ahead.popleft().result()
+            _join(store, table, settings, chunk.reach, *ahead.popleft().result())
             ahead.extend(pool.submit(read, later) for later in chunks[index + threads : index + threads + 1])
-            _join(store, table, settings, chunk.reach, arrived, fresh)
             yield chunk
 
 
@@ -92,10 +91,11 @@ def _join(
     # A trace's stored texts leave out what earlier traces had, so a change before it means reading it again.
     later = siblings.join(changes.group_by("session_key").agg(changed_ns=col("start_ns").min()), on="session_key")
     later_keys = later.filter(col("start_ns") >= col("changed_ns"))["trace_key"]
-    if len(later_keys):
-        fresh = pl.concat([fresh, _read_traces(store, table, settings, later_keys, reach, [])])
+    outdated = pl.concat([later_keys, assemble.settled_too_soon(stored.filter(~_among("trace_key", arrived)), fresh)])
+    if len(outdated):
+        fresh = pl.concat([fresh, _read_traces(store, table, settings, outdated, reach, [])])
     still_repeated = siblings.filter("hidden", col("shape") == "call", ~_among("trace_key", weighed))["trace_key"]
-    unchanged = stored.filter(~_among("trace_key", pl.concat([arrived, later_keys])))
+    unchanged = stored.filter(~_among("trace_key", pl.concat([arrived, outdated])))
     rebuilt = assemble.sessions(pl.concat([unchanged, fresh]), pl.concat([repeated, still_repeated]), table.version + 1)
     by_session.replace(table, affected, rebuilt, reach)
 

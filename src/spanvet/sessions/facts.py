@@ -156,7 +156,7 @@ def _facts(spans: pl.DataFrame, recorded: Recorded, mapped: Mapping[str, Sequenc
         options = [source for source in sources[fact] if applies(source)]
         if fact in _NAMES:
             options = [source.replace(_BLANKS, None) for source in options]
-        return (first_text(*options) if len(options) > 1 else options[0] if options else pl.lit(nothing)).alias(fact)
+        return first_text(*options or [pl.lit(nothing)]).alias(fact)
 
     return wide.select(map(first, sources))
 

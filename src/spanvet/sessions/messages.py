@@ -86,6 +86,7 @@ _RESULT_TYPES = [
     "function_call_output",
     "server_tool_call_response",
 ]
+# How the first message of a list begins.
 _START = rf'^\[(\{{"(?:lc|{"|".join(_MESSAGE)})": ?)'
 _LISTS_RESULTS = r'"(tool_call_response|tool-result|toolResult|function_?[rR]esponse)"'
 
@@ -101,15 +102,12 @@ PARTS = pl.Schema(
         "failed": pl.Boolean,
     }
 )
-_READ_PARTS = pl.Schema({"message": pl.UInt32, **{name: PARTS[name] for name in PARTS.names()[2:]}})
+_NO_PARTS = PARTS.to_frame().drop("index").rename({"doc": "message"})
 
 
 def read(documents: pl.Series, side: Side) -> pl.DataFrame:
     """The parts of each document's messages, in order. A plain text is one message, from the side's usual speaker."""
-    docs = documents.alias("json").to_frame().with_row_index("doc").drop_nulls()
-    if docs.is_empty():
-        return PARTS.to_frame()
-    lists = _message_lists(docs, side)
+    lists = _message_lists(documents.alias("json").to_frame().with_row_index("doc").drop_nulls(), side)
     if lists.is_empty():
         return PARTS.to_frame()
     pieces, messages = _messages(lists)
@@ -264,7 +262,7 @@ def _parts(fields: pl.DataFrame) -> pl.DataFrame:
 
 def _listed_parts(messages: pl.DataFrame, column: str, *, are_calls: bool) -> pl.DataFrame:
     if messages.is_empty():
-        return _READ_PARTS.to_frame()
+        return _NO_PARTS
     # Each field that is looked for takes time, and any one stack uses few of them.
     named = set(messages[column].str.extract_many([f'"{name}":' for name in _PART]).explode().unique())
     shape = {name: kind for name, kind in _PART.items() if f'"{name}":' in named or name == "type"}

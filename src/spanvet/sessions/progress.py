@@ -17,7 +17,9 @@ from spanvet.store.tidy import tidy_if_unattended
 if TYPE_CHECKING:
     from spanvet.sessions.derive import Chunk
 
-_CHUNK_BYTES = 30 << 20
+# Each chunk has a fixed cost, about that of 5,000 spans. Its memory grows with its bytes, and with its rows if small.
+_CHUNK_BYTES = 60 << 20
+_LEAST_ROW_BYTES = 2500
 
 
 def remember_settings(store: Store, path: Path, settings: Mapping[str, Any]) -> None:
@@ -91,7 +93,7 @@ def _chunks(table: Table, sources: list[Table]) -> Iterator[Chunk]:
     for source in sources:
         pending, first, size = _pending(table, source), 0, 0
         for end, file in enumerate(pending, 1):
-            size += source.unpacked_size(file)
+            size += max(source.unpacked_size(file), file.rows * _LEAST_ROW_BYTES)
             if size >= _CHUNK_BYTES or end == len(pending):
                 after, reach = reach[source.kind], reach | {source.kind: file.high["batch"]}
                 yield Chunk(source, pending[first:end], after, reach)

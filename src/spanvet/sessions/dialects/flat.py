@@ -63,16 +63,9 @@ def messages(recorded: Recorded, lists: Mapping[str, str], fields: Mapping[str, 
     )
     distinct = listed.filter(col("content").is_first_distinct())
     written = _as_json(cells.filter(col("message").is_in(distinct["message"].implode())))
-    return (
-        listed.join(
-            distinct.join(written, on="message").select("content", "json"),
-            on="content",
-            how="left",
-            maintain_order="left",
-        )
-        .group_by("span", key="list")
-        .agg(value=jsons.joined(col("json")))
-    )
+    written = distinct.join(written, on="message").select("content", "json")
+    listed = listed.join(written, on="content", how="left", maintain_order="left")
+    return listed.group_by("span", key="list").agg(value=jsons.joined(col("json")))
 
 
 def _as_json(cells: pl.DataFrame) -> pl.DataFrame:
