@@ -65,7 +65,7 @@ def check_json(body: bytes) -> None:
         is_quote = marks == ord('"')
         inside = np.logical_xor.accumulate(is_quote) ^ is_in_text
         is_in_text = bool(inside[-1]) if len(inside) else is_in_text
-        if (count := count + np.count_nonzero(~(inside | is_quote))) > FULL.values:
+        if (count := count + int(np.count_nonzero(~(inside | is_quote)))) > FULL.values:
             raise _too_many()
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 
 from spanvet.errors import SpanvetError
+from spanvet.ingest import memory
 from spanvet.ingest.access import Access
 from spanvet.ingest.otlp import SIGNALS, Incomplete, Refused, Signal, Unauthorized, Unread
 from spanvet.ingest.receiver import UPLOAD_SECONDS, Receiver, metrics_response, status_of
@@ -23,7 +24,9 @@ _METRICS = "opentelemetry.proto.collector.metrics.v1.MetricsService"
 def start(receiver: Receiver, access: Access, host: str, port: int) -> tuple[Any, int]:
     """Returns the running server and its port."""
     options = [("grpc.max_receive_message_length", receiver.max_request_bytes), ("grpc.so_reuseport", 0)]
-    # A call that waits for a thread has not been read yet: flow control leaves its bytes with the sender.
+    # A call that waits for a thread has not been read yet: flow control leaves its bytes with the sender,
+    # as long as the window does not grow by itself.
+    options += [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2 << 20)]
     server = grpc.server(ThreadPoolExecutor(8, "grpc"), options=options)
     calls = _Calls(receiver, access)
     for service, signal in {**{signal.service: signal for signal in SIGNALS}, _METRICS: None}.items():
@@ -57,6 +60,7 @@ class _Calls:
                     reserved.enter_context(self._receiver.room_for(len(request)))
                 return (self._receiver.accept(signal, request) if signal else metrics_response()).SerializeToString()
         except Refused as error:
+            memory.let_go(error)
             self._receiver.tally.refuse(error)
             code, status = grpc.StatusCode[error.grpc_code], status_of(error)
         request = b""  # `abort` raises, and its traceback would hold on to the request

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from spanvet.ingest import memory
 from spanvet.ingest.otlp import (
     ENCODINGS,
     SIGNALS,
@@ -66,12 +67,11 @@ async def _export(receiver: Receiver, threads: CapacityLimiter, signal: Signal, 
             raise Unsupported(f"the Content-Type must be {_PROTOBUF} or {_JSON}")
         if encoding not in ENCODINGS:
             raise Unsupported(f"the Content-Encoding must be one of {', '.join(ENCODINGS)}")
+        accept = partial(receiver.accept, signal, is_json=_media_type(request) == _JSON, encoding=encoding)
         with ExitStack() as reserved:
-            body = await _body(request, receiver, reserved)
-            is_json = _media_type(request) == _JSON
-            accept = partial(receiver.accept, signal, body, is_json=is_json, encoding=encoding)
-            reply = await to_thread.run_sync(accept, limiter=threads)
+            reply = await to_thread.run_sync(accept, await _body(request, receiver, reserved), limiter=threads)
     except Refused as error:
+        memory.let_go(error)
         return refusal(receiver, request, error)
     except (ClientDisconnect, TimeoutError):
         return refusal(receiver, request, Incomplete())

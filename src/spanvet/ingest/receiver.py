@@ -31,6 +31,7 @@ UPLOAD_SECONDS = 60  # a stalled upload must give back the memory reserved for i
 MAX_BACKLOG_BYTES = 256 << 20  # in the journal, compressed
 _DRAIN_BYTES = 32 << 20
 _DRAIN_SECONDS = 1.0
+_BLIND_READS = 2  # at once, of requests whose size shows only afterwards, as over gRPC
 _PROBE_SECONDS, _PROBE_BYTES = 1.0, 64 << 10
 # Decoding is what takes memory. A request tries to make do with one share of it, then with two, then with all.
 _SHARES = 4
@@ -60,10 +61,10 @@ class Receiver:
     def __init__(self, store: Store, config: Path | None, max_request_bytes: int, max_backlog_bytes: int) -> None:
         self._store, self._max_backlog, self._redact = store, max_backlog_bytes, redactor(store, config)
         self.max_request_bytes = max_request_bytes
-        self._max_in_flight = 2 * max(max_request_bytes, otlp.MAX_REQUEST_BYTES)  # in memory
+        self._max_in_flight = max(max_request_bytes, otlp.MAX_REQUEST_BYTES) * 3 // 2  # in memory
         self._state, self._probing, self._next_in_line = threading.Lock(), threading.Lock(), threading.Lock()
         self._shares = threading.Semaphore(_SHARES)
-        self.blind_reads = threading.Semaphore(2)  # of requests whose size shows only afterwards, as over gRPC
+        self.blind_reads = threading.Semaphore(_BLIND_READS)
         self._wake = threading.Event()
         self._stopping = False
         self._in_flight = self._undrained = 0
@@ -110,12 +111,16 @@ class Receiver:
             with self._next_in_line:
                 for _ in range(shares):
                     held.enter_context(self._shares)
-            if shares == _SHARES:
-                held.enter_context(self.blind_reads)
+            for _ in range(_BLIND_READS if shares == _SHARES else 0):
+                if self.blind_reads.acquire(timeout=1):  # a slow upload must not stall all other senders
+                    held.callback(self.blind_reads.release)
             try:
                 yield
-            except MemoryError:
-                raise Unavailable("the receiver is short of memory; retry shortly, or send smaller batches") from None
+            except Exception as error:
+                memory.let_go(error)
+                if isinstance(error, MemoryError):
+                    raise Unavailable("the receiver is short of memory; retry, or send smaller batches") from None
+                raise
             finally:
                 if shares == _SHARES:
                     memory.give_back()

@@ -20,7 +20,7 @@ def is_well_dated(ends: pl.Series) -> pl.Expr:
     now = time.time_ns()
     latest = now + _FAR_DAYS * _DAY_NS
     if len(ahead := ends.filter(ends.is_between(now, latest)).sort().to_numpy()):
-        before = ends.is_between(EARLIEST_NS, now, closed="left").sum()
+        before = int(ends.is_between(EARLIEST_NS, now, closed="left").sum())
         gaps = np.flatnonzero(np.diff(ahead, prepend=now) > _GAP_DAYS * _DAY_NS)
         if len(gaps := gaps[before + gaps >= len(ahead) - gaps]):
             latest = int(ahead[gaps[0]]) - 1
