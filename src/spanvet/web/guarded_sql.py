@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import json
-import subprocess
-import sys
-import tempfile
-import threading
 from dataclasses import dataclass
 from typing import IO, Any
 
 from spanvet.errors import SpanvetError
 from spanvet.store.files import Address
+from spanvet.web.processes import Processes
 
 SECONDS = 30
 MEMORY_MIB = 1024
 ROWS = 1000
 CELL_CHARACTERS = 2000
 CSV_MIB = 512
-_AT_ONCE = threading.BoundedSemaphore(2)
+PROCESSES = Processes("spanvet.web.guarded_sql_process", "queries")
 
 
 @dataclass(frozen=True)
@@ -40,24 +37,14 @@ def select_csv(store: Address, query: str, *, seconds: float = SECONDS) -> IO[by
 
 
 def _run(store: Address, query: str, seconds: float, rows: int | None) -> IO[bytes]:
-    order = {"store": str(store), "query": query, "rows": rows, "seconds": seconds}
+    order = {"store": str(store), "query": query, "rows": rows}
     order |= {"memory_mib": MEMORY_MIB, "answer_mib": CSV_MIB, "cell_characters": CELL_CHARACTERS}
-    if not _AT_ONCE.acquire(blocking=False):
-        raise SpanvetError("Two queries are running already. Try again when one has finished.")
-    answer = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        command = [sys.executable, "-P", "-m", "spanvet.web.guarded_sql_process"]
-        done = subprocess.run(
-            command, input=json.dumps(order).encode(), stdout=answer, stderr=subprocess.PIPE, timeout=seconds
-        )
-        if done.returncode == 0:
-            answer.seek(0)
-            return answer
-        said = done.stderr.decode(errors="replace").strip()
-        reason = said if done.returncode == 2 else f"The query ended abruptly, most likely past {MEMORY_MIB} MiB."
-    except subprocess.TimeoutExpired:
-        reason = f"The query was stopped after {seconds:g} s. `spanvet sql` has no such limit."
-    finally:
-        _AT_ONCE.release()
-    answer.close()
-    raise SpanvetError(reason)
+    ended = PROCESSES.run(order, seconds)
+    if ended.status == 0:
+        return ended.answer
+    with ended.answer:
+        if ended.status is None:
+            raise SpanvetError(f"The query was stopped after {seconds:g} s. `spanvet sql` has no such limit.")
+        if ended.status == 2:
+            raise SpanvetError(ended.answer.read().decode(errors="replace"))
+        raise SpanvetError(f"The query ended abruptly, most likely past {MEMORY_MIB} MiB.")

@@ -1,4 +1,4 @@
-"""The process that runs one query. The order comes on standard input; status 2 means a message on standard error."""
+"""The process that runs one query. With status 2, its output is a message in place of the answer."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ import glob
 import io
 import itertools
 import json
-import math
 import os
 import re
 import resource
-import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +20,7 @@ from spanvet import cells
 from spanvet.errors import SpanvetError
 from spanvet.store import Store
 from spanvet.store.sql import VIEWS, explained, files_behind, open_views, views_in
+from spanvet.web.processes import take_order
 
 # Some table functions write files, change settings or run a text as SQL, all from inside a SELECT.
 _TABLE_FUNCTIONS = {"range", "generate_series", "unnest", "json_each", "json_tree", "duckdb_columns", "duckdb_views"}
@@ -94,13 +93,15 @@ def _reason(error: Exception, order: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    order = json.load(sys.stdin)
-    signal.alarm(math.ceil(order["seconds"]) + 1)  # in case the server is gone
+    import deltalake  # noqa: F401  (while there is time)
+
+    order = take_order()
     os.nice(10)
     try:
         _answer(order)
     except Exception as error:
-        print(_reason(error, order), file=sys.stderr, flush=True)
+        os.ftruncate(1, 0)
+        os.pwrite(1, _reason(error, order).encode(errors="replace"), 0)
         os._exit(2)
     os._exit(0)  # the rest of a result is not waited for
 

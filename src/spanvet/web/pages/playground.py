@@ -44,7 +44,7 @@ def _order(visit: Visit) -> Order:
 
 def _render(visit: Visit, template: str, found: object, **values: Any) -> Response:
     """`found` is a mistake, a cost to agree to, an outcome, or None."""
-    confined.get_ready()
+    confined.PROCESSES.get_ready()
     error, bill = (found if isinstance(found, kind) else None for kind in (SpanvetError, Bill))
     lines = [(line, re.match(r"The YAML, line (\d+)", line)) for line in str(error or "").splitlines()]
     return visit.render(

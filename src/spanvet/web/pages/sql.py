@@ -28,6 +28,7 @@ def _schema(path: Address) -> dict[str, list[tuple[str, str]]]:
 def _page(
     visit: Visit, query: str, result: guarded_sql.Result | None = None, seconds: float = 0, error: str | None = None
 ) -> Response:
+    guarded_sql.PROCESSES.get_ready()
     saved = [(name, text.partition("\n")[0].removeprefix("-- "), text) for name, text in saved_queries().items()]
     return visit.render(
         "sql.html",
