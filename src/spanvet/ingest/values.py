@@ -41,7 +41,7 @@ def plain(value: AnyValue) -> Any:
 
 
 def in_parts(whole: list[Any] | dict[str, Any]) -> Any:
-    """For orjson, which reserves up to 512 bytes for each item of a list or a map, and crashes if it cannot get them."""
+    """For orjson, which reserves up to 512 bytes for each item of a list or a map, and crashes without them."""
     if len(whole) <= _PART:
         return whole
     items, kind = iter(whole.items() if isinstance(whole, dict) else whole), type(whole)
