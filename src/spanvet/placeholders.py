@@ -21,6 +21,9 @@ def of(*labels: str) -> str:
 
 
 OF_KEY = of(BY_KEY)
+OF_EMAIL = of("email")
+# An id such as ann_lee_12 may have been read from an address, which is now a placeholder.
+PART_OF_EMAIL = r"^[a-z]{3,}[0-9._][a-z0-9._+-]*$"
 _OF_NUMBERS = [kind for kind in NOUNS if kind not in ALWAYS_FOUND]
 OF_NUMBER = of(*_OF_NUMBERS)
 # The same value may stand elsewhere as it was, or within another placeholder.

@@ -7,7 +7,7 @@ and again with its verdict. The verdict, the totals and the scores then stay, wh
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Literal
 
@@ -126,7 +126,8 @@ def _append(table: Table, records: Sequence[Run | Trial]) -> None:
     if records:
         with table.lock:
             batch = table.refresh().version + 1
-            table.commit([pa.Table.from_pylist([asdict(one) | {"batch": batch} for one in records], table.schema)])
+            rows = [vars(one) | {"batch": batch, "turns": [*map(vars, getattr(one, "turns", ()))]} for one in records]
+            table.commit([pa.Table.from_pylist(rows, table.schema)])
         compact(table)
 
 
