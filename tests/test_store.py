@@ -158,3 +158,26 @@ def test_since_gives_each_view_its_later_rows_without_opening_older_files():
     old.path.unlink()
     recent = spanvet.connect(since="2027-01-03")
     assert {view: recent.sql(f"FROM {view} ORDER BY ALL").fetchall() for view in dated} == expected
+
+
+def test_the_key_index_survives_shards_that_another_process_deleted(tmp_path):
+    files, folder = {f"f{number:02}": np.array([number]) for number in range(20)}, LocalFolder(tmp_path)
+    index = KeyIndex(folder, files.__getitem__)
+    assert index.holding(files, np.array([3])) == {"f03"}
+    (shard,) = folder.list()
+    folder.delete(shard.name)
+    files |= {f"f{number}": np.array([number]) for number in range(20, 40)}
+    assert index.holding(files, np.array([3, 39])) == {"f03", "f39"}
+
+
+def test_after_a_purge_a_writer_that_lost_its_lock_cannot_commit_a_deleted_file():
+    load(turn("s"))
+    paused = Store().spans.refresh()
+
+    def rows_then_pause():
+        yield paused.read(paused.files)
+        Store().spans.purge()
+
+    with pytest.raises(spanvet.SpanvetError, match="another process wrote first"):
+        paused.commit(rows_then_pause(), paused.files)
+    assert sql("SELECT count(*) FROM spans") == [(2,)]

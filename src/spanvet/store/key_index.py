@@ -74,10 +74,11 @@ class KeyIndex:
             self._loose = {name: shard for name, shard in self._loose.items() if name in live}
             if self._uncovered(live):
                 self._load()
-            for name in self._uncovered(live):
-                self._save_when_due(live)
-                self._loose[name] = _of_file(name, self._read(name))
             self._save_when_due(live)
+            while missing := self._uncovered(live):  # saving also forgets the shards that others have deleted
+                for name in missing:
+                    self._save_when_due(live)
+                    self._loose[name] = _of_file(name, self._read(name))
             shards = [*self._saved.values(), *self._loose.values()]
         wanted = np.sort(wanted)
         return {name for shard in shards for name in shard.holding(wanted) if name in live}

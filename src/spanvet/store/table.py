@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -253,9 +254,12 @@ class Table:
     def purge(self) -> None:
         """Deletes now all data but the current version's. Old commits hold only numbers and names of files."""
         with self.lock:
-            kept = {_EMPTY, *(file.name for file in self.refresh().files)}
+            # After this commit, no writer whose lease ran out can still add a file that is named for an earlier one.
+            fence = self.refresh().version + 1
+            self.commit([], progress={"purged": fence})
+            kept = {file.name for file in self.files}
             for name in self.folder.children():
-                if ".parquet" in name and name not in kept:
+                if (written := re.match(r"\.?(\d{10})-", name)) and int(written[1]) <= fence and name not in kept:
                     self.folder.delete(name)
             for entry in (keys := self._scratch() / "keys" / self.folder.name).list():
                 keys.delete(entry.name)
