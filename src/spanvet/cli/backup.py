@@ -14,7 +14,8 @@ from spanvet.cli.common import counted, format_option, print_json, progress_bar,
 def command(destination: str, store: str | None, output_format: str) -> None:
     """Copy the store, even while it receives spans.
 
-    DESTINATION is a new folder, or an s3:// address. The copy is a store. To restore it, copy it back with this command.
+    DESTINATION is a new folder, or an s3:// address. The copy is a store. To restore it, copy it back with this
+    command.
 
     \b
     Example:
