@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import getpass
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -45,6 +44,7 @@ from spanvet.runs.rows import SUFFIXES, as_sheet
 from spanvet.sampling import parse_share
 from spanvet.sessions import catch_up
 from spanvet.store import Store
+from spanvet.wording import some
 
 if TYPE_CHECKING:
     from spanvet.checks import Check
@@ -56,13 +56,19 @@ col = pl.col
 class Labels:
     """A store's labels, as one person works with them. Threads need one each.
 
-    `labeller` is by default SPANVET_LABELLER, or the name under which you are logged in.
+    `labeller` is by default SPANVET_LABELLER, or the name under which you are logged in. With `as_published`, no
+    call waits for new spans to be made into sessions.
     """
 
     def __init__(
-        self, store: PathLike | None = None, *, config: PathLike | None = None, labeller: str | None = None
+        self,
+        store: PathLike | None = None,
+        *,
+        config: PathLike | Config | None = None,
+        labeller: str | None = None,
+        as_published: bool = False,
     ) -> None:
-        self._path, self._config_path = store, config
+        self._path, self._given_config, self._as_published = store, config, as_published
         self.labeller = records.text_of("labeller's name", labeller or os.environ.get("SPANVET_LABELLER")) or _login()
 
     def add(
@@ -156,13 +162,13 @@ class Labels:
         known = self._checks.get(check)
         if known and level not in (None, known.level):
             raise SpanvetError(f"The check {check} works at the level {known.level}, so its labels must too.")
-        if not known and check != OVERALL and check not in self.labelled_checks():
-            warnings.warn(
-                f"The config has no check named {check!r}, so no verdict of a check goes with these labels. "
-                f"Its checks are: {', '.join(self._checks) or 'none'}.",
-                stacklevel=2,
+        stored = {OVERALL: None} if known or check == OVERALL else verdicts.checks_in(self._store)
+        if not known and check not in stored:
+            names = dict.fromkeys([OVERALL, *self._checks, *stored])
+            raise SpanvetError(
+                f"There is no check {check!r}. Add it to the config, or choose from: {some(list(names), 20)}."
             )
-        level = known.level if known else level or "session"
+        level = known.level if known else level or stored[check] or "session"
         selection = without_demo(engine.Selection.between(since, until, service=service), items)
         among = drawing.candidates(items, level, selection)
         plan = drawing.Plan(records.text_of("queue's name", name) or "", check, kind, level, size, labellers)
@@ -310,7 +316,8 @@ class Labels:
 
     @cached_property
     def _config(self) -> Config:
-        return load(self._config_path, self._store)
+        given = self._given_config
+        return given if isinstance(given, Config) else load(given, self._store)
 
     @property
     def _checks(self) -> dict[str, Check]:
@@ -318,7 +325,7 @@ class Labels:
 
     def _items(self) -> Table:
         checks = self._config.checks  # loading it tells the store how spans are read
-        items = catch_up(self._store)
+        items = self._store.items().refresh() if self._as_published else catch_up(self._store)
         if self._store.writable:
             sample.note_examples(self._store, checks)
         return items

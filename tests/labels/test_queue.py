@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -9,7 +10,7 @@ from click.testing import CliRunner
 import spanvet
 from spanvet import Labels, SpanvetError
 from spanvet.cli import main
-from support import cli, load, sql, turn
+from support import Call, cli, load, sql, turn
 
 
 def test_changes_and_undos_are_new_records(labels):
@@ -161,3 +162,26 @@ def test_labelling_in_the_terminal(labels):
 def test_a_new_queue_can_be_printed_as_json(labels):
     made = json.loads(cli("label", "queue", "--size", 2, "--format", "json").stdout)
     assert (made["name"], made["size"]) == (labels.queues()[0].name, 2)
+
+
+def test_a_queue_for_a_misspelt_check_is_refused(labels):
+    refused = cli("label", "queue", "--check", "loked")
+    assert refused.exit_code == 2 and "choose from: overall, looked, each-turn" in refused.stderr
+    assert labels.queues() == []
+    Path("spanvet.yaml").unlink()
+    assert spanvet.Labels().new_queue("each-turn").plan.level == "trace"  # it still has scores
+
+
+@pytest.mark.parametrize("level", ["session", "trace", "step"])
+def test_calibrating_gives_the_labelled_items_the_verdicts_that_eval_would(level):
+    Path("spanvet.yaml").write_text(f"checks: [{{name: fine, type: budget, max_tool_errors: 0, level: {level}}}]")
+    calls = [[Call("look", failed=n % 3 == 0)] for n in range(8)]
+    load([span for n in range(8) for span in turn(f"s{n // 2}", calls=calls[n], at=n * 1000)])
+    labels = spanvet.Labels()
+    queue = labels.new_queue("fine", size=3, seed=1)
+    for position in (1, 2, 3):
+        queue.answer(position, "pass")
+    (before,) = labels.calibrate("fine").figures
+    assert before.items == 3 and sql("FROM scores") == []
+    spanvet.evaluate()
+    assert labels.calibrate("fine").figures == [before]

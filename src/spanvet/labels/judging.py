@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import replace
 
 import polars as pl
 
-from spanvet.checks import redacted
 from spanvet.checks.base import Check
+from spanvet.checks.evaluation import Evaluation
 from spanvet.checks.judges import require_models
 from spanvet.checks.judges.judging import current
 from spanvet.checks.judges.panel import Panel
 from spanvet.checks.judges.rubric import least_cap
-from spanvet.checks.scope import Scope, prepared
 from spanvet.errors import SpanvetError
 from spanvet.ingest.redaction import kept_by
 from spanvet.labels import subjects, verdicts
@@ -49,17 +47,16 @@ def judge_missing(store: Store, items: Table, check: Check, labelled: pl.DataFra
 
 
 def _judge(store: Store, items: Table, check: Check, due: pl.DataFrame, panel: Panel) -> None:
-    keys, place = due["session_key"].unique(maintain_order=True), ["session_key", "of_trace", "step"]
-    of_trace = pl.when(pl.lit(check.level != "session")).then("trace_id")
+    keys, place = due["session_key"].unique(maintain_order=True), ["session_key", "trace_id", "step"]
+    # A session's label names its first trace, and its score none.
+    due = due.select(*place, "subject").with_columns(
+        trace_id=pl.when(pl.lit(check.level != "session")).then("trace_id")
+    )
     for start in range(0, len(keys), _SESSIONS_AT_ONCE):
-        stored = prepared(subjects.of_sessions(items, keys.slice(start, _SESSIONS_AT_ONCE)), with_text=True)
-        scope = Scope.of(stored, check.level, check.step, check.kind)
-        wanted = due.select("session_key", "step", "session_id", of_trace=of_trace, named="subject")
-        numbered = scope.subjects.select("subject", "session_key", "step", of_trace=of_trace)
-        wanted = numbered.join(wanted, on=place, nulls_equal=True)
-        scope = scope.without(numbered.join(wanted, on="subject", how="anti")["subject"])
-        scope = replace(scope, cache=store.cache, panel=panel)
-        found = redacted.verdicts_on(check, scope, kept_by(store)).join(wanted, on="subject")
+        stored = subjects.of_sessions(items, keys.slice(start, _SESSIONS_AT_ONCE)).collect().lazy()
+        evaluation = Evaluation(
+            stored, [check], panel=panel, cache=store.cache, redaction=kept_by(store), only=due.select(place)
+        )
+        found = evaluation.of_all().join(due, on=place, nulls_equal=True)
         if not panel.is_dry:
-            named = {"check_name": pl.lit(check.name), "check_version": pl.lit(check.version)}
-            verdicts.keep(store, found.with_columns(subject="named", **named))
+            verdicts.keep(store, found)

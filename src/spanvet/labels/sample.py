@@ -68,9 +68,14 @@ def pairs(rows: pl.DataFrame) -> Pairs:
     return Pairs(*(column.to_numpy() for column in numbers))
 
 
+def example_ids(check: Check) -> list[str]:
+    """Of the sessions and traces that its rubrics show the judge."""
+    return [wanted for judge in judges_in([check]) for wanted in judge.example_ids]
+
+
 def note_examples(store: Store, checks: list[Check]) -> None:
     """Remembers each rubric version's own examples, for when the config no longer has that version."""
-    own = {check.version: [i for judge in judges_in([check]) for i in judge.example_ids] for check in checks}
+    own = {check.version: example_ids(check) for check in checks}
     if own := {version: ids for version, ids in own.items() if ids and version not in store.read_state("examples")}:
         with store.lock("examples"):
             store.write_state("examples", store.read_state("examples") | own)

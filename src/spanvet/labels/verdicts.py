@@ -41,6 +41,14 @@ def scores_on(
     return found.lazy().join(scores, on=key, nulls_equal=True, maintain_order="left").filter(is_own).collect()
 
 
+def checks_in(store: Store) -> dict[str, str | None]:
+    """All that have a score, a label or an outside judge's verdict, each with the level of its latest score."""
+    named = pl.concat(records.scan(table).select("check_name") for table in (store.labels, store.judged)).unique()
+    scored = records.scan(store.scores).group_by("check_name", "level").agg(col("scored_ns").max()).sort("scored_ns")
+    found: dict[str, str | None] = dict.fromkeys(sorted(set(named.collect().to_series()) - {records.FEEDBACK}))
+    return found | dict(scored.drop("scored_ns").collect(engine="streaming").rows())
+
+
 def kept(store: Store, check: str) -> pl.DataFrame:
     """The last verdict of each version on each subject, oldest first."""
     rows = records.scan(store.judged).filter(check_name=check).collect()

@@ -12,7 +12,7 @@ import polars as pl
 from spanvet.api import without_demo
 from spanvet.checks import Check, engine
 from spanvet.checks.evaluation import Evaluation
-from spanvet.checks.judges import judges_in, require_models
+from spanvet.checks.judges import require_models
 from spanvet.checks.judges.panel import Panel
 from spanvet.checks.judges.rubric import least_cap
 from spanvet.checks.sums import STATUSES, by_unit, over_units, rate_of
@@ -20,6 +20,7 @@ from spanvet.errors import SpanvetError
 from spanvet.ingest.redaction import kept_by
 from spanvet.labels import records, sample, subjects, verdicts
 from spanvet.labels.records import OVERALL
+from spanvet.labels.verdicts import IS_RULED, IS_SETTLED
 from spanvet.runs.results import STATUSES as WORST_FIRST
 from spanvet.spending import Bill, CapReachedError
 from spanvet.stats.agreement import Agreement, agreement
@@ -30,7 +31,6 @@ from spanvet.wording import some
 col = pl.col
 MAX_SESSIONS = 500
 Among = Literal["latest", "random", "failing", "labelled", "named"]
-_IS_RULED = col("status").is_in(["pass", "fail"])
 
 
 @dataclass(frozen=True)
@@ -131,22 +131,25 @@ def _items(store: Store, keys: Sequence[int]) -> pl.DataFrame:
 def _tried(store: Store, items: pl.DataFrame, check: Check, found: pl.DataFrame, labels: pl.DataFrame) -> Tried:
     labels_of = check.name if (labels["check_name"] == check.name).any() else OVERALL
     labels, named = labels.filter(check_name=labels_of), subjects.at_level(items.lazy(), check.level).collect()
-    people = records.settled(labels).filter(col("human").is_in(["pass", "fail"])).select("subject", "human")
+    people = records.settled(labels).filter(IS_SETTLED).select("subject", "human")
     notes = records.latest(labels).group_by("subject").agg(col("note").drop_nulls().last())
-    stored = verdicts.scores_on(store, named, [check.name]).unique("subject").select("subject", stored="status")
+    stored = (
+        verdicts.scores_on(store, named, [check.name], with_reasons=False)
+        .unique("subject")
+        .select("subject", stored="status")
+    )
     place = {"session": ["session_key"], "trace": ["trace_id"], "step": ["trace_id", "step"]}[check.level]
     rows = found.join(named.select(*place, "subject", "turn"), on=place, how="left")
     for more in (people, notes, stored):
         rows = rows.join(more, on="subject", how="left")
     rows = rows.with_columns(weight=1.0).sort(
-        ~(_IS_RULED & (col("human") != col("status"))).fill_null(False),
+        ~(IS_RULED & (col("human") != col("status"))).fill_null(False),
         ~(col("stored") != col("status")).fill_null(False),
         col("status").cast(pl.Enum(WORST_FIRST)),
         -col("start_ns"),
     )
-    shown = [wanted for judge in judges_in([check]) for wanted in judge.example_ids]
-    examples = items.filter(col("session_id").is_in(shown) | col("trace_id").is_in([one.lower() for one in shown]))
-    fair = rows.filter(_IS_RULED, col("human").is_not_null()).join(examples, on="session_key", how="anti")
+    examples = items.filter(subjects.is_named(sample.example_ids(check)))
+    fair = rows.filter(IS_RULED, col("human").is_not_null()).join(examples, on="session_key", how="anti")
     sums = over_units(by_unit(rows.lazy(), by_case=False).collect()).rows(named=True)
     return Tried(
         check.name,

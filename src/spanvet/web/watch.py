@@ -62,7 +62,7 @@ class Watch:
 
     def _between(self, metric: Metric | Alarm, since: datetime | None, until: datetime) -> Filter | None:
         found = self.behind(metric)
-        return found and found.but(since=since and iso(since), until=iso(until))
+        return found and found.but(since=iso(since) if since else None, until=iso(until))
 
     def _end(self, service: str) -> datetime:
         """Of the last hour that was looked at."""
@@ -107,7 +107,7 @@ class Watch:
 
 def _of_objective(objective: ObjectiveStatus | ObjectiveAlert, since: datetime, until: datetime | None) -> Filter:
     found = Filter({"service": objective.service, "check": objective.check, "status": "decided", "by": "end"})
-    return found.but(since=iso(since), until=until and iso(until))
+    return found.but(since=iso(since), until=iso(until) if until else None)
 
 
 @lru_cache(8)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 from urllib.parse import quote, unquote
 from weakref import WeakKeyDictionary
@@ -15,7 +14,6 @@ from weakref import WeakKeyDictionary
 from starlette.responses import Response
 
 from spanvet.checks.engine import Selection
-from spanvet.config import Config
 from spanvet.errors import SpanvetError
 from spanvet.labelling import Labels
 from spanvet.labels import calibration, drawing, modes
@@ -23,7 +21,6 @@ from spanvet.labels.correction import WIDTH, Corrector
 from spanvet.labels.queue import Item, Queue
 from spanvet.labels.records import FEEDBACK, OVERALL
 from spanvet.store import Store
-from spanvet.store.table import Table
 from spanvet.web import transcript
 from spanvet.web.rendering import session_url, url
 from spanvet.web.selection import Filter
@@ -65,24 +62,14 @@ def _desk(visit: Visit, work: str) -> Iterator[_Desk]:
         yield desk
 
 
-class _Labels(Labels):
+def _labels(visit: Visit, labeller: str | None = None) -> Labels:
     """On the sessions and the config that the pages show, so that no request waits for sessions to be rebuilt."""
-
-    def __init__(self, visit: Visit, labeller: str | None = None) -> None:
-        named = unquote(visit.request.cookies.get(_COOKIE, "")) if labeller is None else labeller
-        super().__init__(visit.site.store, labeller=named)
-        self._visit = visit
-
-    @cached_property
-    def _config(self) -> Config:
-        return self._visit.data.config
-
-    def _items(self) -> Table:
-        return self._store.items().refresh()
+    named = unquote(visit.request.cookies.get(_COOKIE, "")) if labeller is None else labeller
+    return Labels(visit.site.store, config=visit.data.config, labeller=named, as_published=True)
 
 
 def labeller_of(visit: Visit) -> str:
-    return _Labels(visit).labeller
+    return _labels(visit).labeller
 
 
 @contextmanager
@@ -92,7 +79,7 @@ def _sitting(visit: Visit) -> Iterator[Queue]:
     if (plan := drawing.plans(visit.store).get(name)) is None:
         raise NotFound(f"There is no queue {name!r}.")
     with _desk(visit, "queues") as desk:
-        yield desk.sitting(plan, _Labels(visit, visit.form.get("labeller")).labeller)
+        yield desk.sitting(plan, _labels(visit, visit.form.get("labeller")).labeller)
 
 
 def queues(visit: Visit, problem: str | None = None) -> Response:
@@ -122,7 +109,7 @@ def start(visit: Visit) -> Response:
     try:
         if (size := whole_number("size", form.get("size", ""))) > MAX_SIZE:
             raise SpanvetError(f"A queue that starts here has 1 to {MAX_SIZE:,} items.")
-        queue = _Labels(visit).new_queue(
+        queue = _labels(visit).new_queue(
             form.get("check", OVERALL),
             form.get("kind", "random"),
             size,
@@ -137,7 +124,7 @@ def start(visit: Visit) -> Response:
 
 def rename(visit: Visit) -> Response:
     response = visit.redirect("/label")
-    name = _Labels(visit, visit.form.get("labeller", "")).labeller
+    name = _labels(visit, visit.form.get("labeller", "")).labeller
     response.set_cookie(_COOKIE, quote(name), max_age=365 * 86400, httponly=True)
     return response
 
@@ -175,7 +162,7 @@ def queue(visit: Visit) -> Response:
         item = sitting.item(visit.number("item", 1)) if "item" in visit.query else None
         values = _standing(sitting) | _shown(visit, sitting, item)
         skipped = sitting.skipped()
-    criteria = _Labels(visit).question(sitting.plan.check)
+    criteria = _labels(visit).question(sitting.plan.check)
     return visit.render("label_queue.html", criteria=criteria, skipped=skipped, **values)
 
 
@@ -240,7 +227,7 @@ def corrected(visit: Visit) -> Response:
 
 
 def label_session(visit: Visit) -> Response:
-    form, labels = visit.form, _Labels(visit)
+    form, labels = visit.form, _labels(visit)
     session = transcript.load(visit.data, visit.query.get("id", ""), visit.query.get("service")).session
     order = labels.labeller, session.service, session.session_id, form.multi_items()
     with _desk(visit, "sessions") as desk:
@@ -258,7 +245,7 @@ def label_session(visit: Visit) -> Response:
 
 
 def undo_on_session(visit: Visit) -> Response:
-    labels, label_id = _Labels(visit), visit.form.get("label", "")
+    labels, label_id = _labels(visit), visit.form.get("label", "")
     if visit.data.labels.filter(label_id=label_id, labeller=labels.labeller).is_empty():
         raise NotFound("You have no such label, or it is withdrawn already.")
     with _desk(visit, "sessions") as desk:
