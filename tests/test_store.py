@@ -14,7 +14,6 @@ import spanvet
 from spanvet.store import Store
 from spanvet.store.files import LocalFolder
 from spanvet.store.key_index import KeyIndex
-from spanvet.store.sql import VIEWS
 from support import cli, load, sql, turn, verdicts
 
 
@@ -181,3 +180,10 @@ def test_after_a_purge_a_writer_that_lost_its_lock_cannot_commit_a_deleted_file(
     with pytest.raises(spanvet.SpanvetError, match="another process wrote first"):
         paused.commit(rows_then_pause(), paused.files)
     assert sql("SELECT count(*) FROM spans") == [(2,)]
+
+
+def test_a_damaged_commit_log_is_named():
+    load(turn("s"))
+    max(Path(".spanvet/tables/spans/_delta_log").glob("*.json")).write_text("{not json")
+    result = cli("sql", "FROM spans")
+    assert result.exit_code == 2 and "tables/spans" in result.stderr

@@ -161,3 +161,11 @@ def test_mistakes_are_named(bucket, variables, store, message):
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr and "canary" not in result.stderr
+
+
+def test_clearing_the_caches_reaches_a_running_process_on_another_machine(bucket, monkeypatch, tmp_path):
+    (there := Store(bucket, create=True)).cache.put("judge", {"question": b"answer"})
+    assert there.cache.get("judge", ["question"])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "here"))
+    Store(bucket).clear_caches()
+    assert there.cache.get("judge", ["question"]) == {}

@@ -88,3 +88,12 @@ def test_what_a_key_hides_whole_counts_as_not_recorded(keys):
     load(turn("s", reply="Sorry, that is $45.", calls=[Call("mail", {"to": "a"})]))
     spanvet.evaluate()
     assert sql("SELECT status FROM scores") == [("unknown",)] * 3
+
+
+def test_an_id_that_may_come_from_a_hidden_address_is_unknown():
+    checks = "{type: grounded}, {type: arg_from, tool: find, arg: user, source: user}"
+    Path("spanvet.yaml").write_text(f"redact: {{kinds: email}}\nchecks: [{checks}]")
+    found = [Call("find", {"user": "ann_lee_1905"})]
+    load(turn("s", "I am ann_lee_1905@example.com", "Your id is ann_lee_1905.", found))
+    spanvet.evaluate()
+    assert sql("SELECT status FROM scores") == [("unknown",)] * 2

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import shutil
 import time
 import uuid
 from collections import Counter
@@ -85,21 +84,22 @@ class Store:
             return self.path
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         LocalFolder(own := caches / "spanvet" / hashlib.sha256(self.path.encode()).hexdigest()[:16]).make_private()
-        (current := own / str(self.read_state("caches").get("name", "first"))).mkdir(exist_ok=True)
-        for outdated in set(own.iterdir()) - {current}:
-            shutil.rmtree(outdated, ignore_errors=True)
-        return current
+        return own
 
     @property
     def cache(self) -> Cache:
         from spanvet.store.cache import Cache
 
-        return Cache(self.scratch)
+        cache, name = Cache(self.scratch), isinstance(self.path, str) and self.read_state("caches").get("name")
+        if name and not (cleared := self.scratch / f"cleared-{name}").exists():
+            cache.clear()
+            cleared.touch()
+        return cache
 
     def clear_caches(self) -> None:
-        """This machine's now. Any other machine that uses the store clears its own when it next opens the store."""
-        self.cache.clear()
+        """This machine's now. Any other machine that uses the store clears its own before it next uses it."""
         self.write_state("caches", {"name": uuid.uuid4().hex})
+        self.cache.clear()
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:

@@ -98,8 +98,8 @@ class Journal(ABC):
     def read(self, segments: Sequence[str]) -> Iterator[tuple[str, list[Record]]]:
         """Each sealed segment with its records."""
         for first in range(0, len(segments), 16):
-            kept = {segment: self._kept.pop(segment, None) for segment in segments[first : first + 16]}
-            contents = self._contents([segment for segment, records in kept.items() if records is None])
+            kept = {segment: list(self._kept.pop(segment, ())) for segment in segments[first : first + 16]}
+            contents = self._contents([segment for segment, records in kept.items() if not records])
             for segment in list(kept):
                 yield segment, kept.pop(segment) or list(self._records(segment, next(contents)))
 

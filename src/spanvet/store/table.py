@@ -6,7 +6,8 @@ import json
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -111,10 +112,20 @@ class Table:
         if time.time() - self._refreshed > GRACE_HOURS * 1800:
             self.__dict__.pop("_delta", None)  # the commits since its version may have been cleaned up
         self._refreshed = time.time()
-        self._delta.update_incremental()
+        with self._explained("read"):
+            self._delta.update_incremental()
         if self._listed != self.version:
             self._take_listing(self._list_files(), self.version)
         return self
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        from deltalake.exceptions import DeltaError
+
+        try:
+            yield
+        except DeltaError as error:
+            raise SpanvetError(f"Cannot {verb} {self.folder.address}: {str(error).splitlines()[0]}") from error
 
     def _take_listing(self, files: list[DataFile], version: int) -> None:
         self.files, self._listed = sorted(files, key=lambda file: (file.high.get("batch", 0), file.name)), version
@@ -226,13 +237,17 @@ class Table:
         # With no retries, a commit follows the very version that was read, even if a lock has run out.
         terms = CommitProperties(app_transactions=marks, max_commit_retries=0)
         after = PostCommitHookProperties(cleanup_expired_logs=False)  # that lists the whole log, so `vacuum` does it
-        try:
-            self._delta.create_write_transaction(
-                actions, "append", self._delta.schema(), commit_properties=terms, post_commithook_properties=after
-            )
-        except CommitFailedError as error:
-            cause = "another process wrote first" if self._listed != self.refresh().version else error
-            raise SpanvetError(f"Cannot commit to {self.folder.address}: {cause}. Try again.") from error
+        with self._explained("write"):
+            try:
+                self._delta.create_write_transaction(
+                    actions, "append", self._delta.schema(), commit_properties=terms, post_commithook_properties=after
+                )
+            except CommitFailedError:
+                if self._listed == self.refresh().version:
+                    raise
+                raise SpanvetError(
+                    f"Cannot write {self.folder.address}: another process wrote first, or an answer was lost. Retry."
+                ) from None
         self.folder.mark_changed()
         self._take_listing([*(file for file in self.files if file.name not in removed), *added], self._listed + 1)
         self.refresh()

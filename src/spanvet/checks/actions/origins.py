@@ -88,6 +88,8 @@ def _was_told(value: str | float, told: Sequence[_Told], by_ns: int) -> bool | N
 
 def _may_hide(text: str, value: str) -> bool:
     """Whether redaction may have taken the value, or something that it is a part of, out of the text."""
+    if re.match(placeholders.PART_OF_EMAIL, value) and re.search(placeholders.OF_EMAIL, text):
+        return True
     is_number = re.fullmatch(r"[\d\s()+./-]{4,}", value)
     return bool(re.search(placeholders.UNEVEN if is_number else placeholders.OF_KEY, text))
 

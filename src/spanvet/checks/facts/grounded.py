@@ -124,12 +124,14 @@ def _with_redaction(claims: pl.DataFrame, sources: pl.DataFrame, *, has_patterns
     hiding = sources.join(claims, on="session_key", how="semi").group_by("session_key")
     hiding = hiding.agg(
         by_key=col("row").filter(text.str.contains(placeholders.OF_KEY)).min(),
+        email=col("row").filter(text.str.contains(placeholders.OF_EMAIL)).min(),
         number=col("row").filter(text.str.contains(f"{placeholders.UNEVEN}|{placeholders.of('iban')}")).min(),
     )
     uneven = text.str.extract_all(placeholders.UNEVEN).list.join("")
     is_hidden = mention.str.contains(f"^{placeholders.DIGEST}$")
     is_open = (
         (col("by_key") < col("until"))
+        | ((col("email") < col("until")) & mention.str.contains(placeholders.PART_OF_EMAIL))
         | ((col("number") < col("until")) & col("fact").is_in(["number", "id"]) & ~is_hidden)
         | (is_hidden & (uneven.str.contains(mention, literal=True) | has_patterns))
     )
