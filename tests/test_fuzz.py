@@ -232,7 +232,7 @@ def tracestate(rng):
 PARSERS = [protobuf, otlp_json, compression, journal, files, datasets, settings, typed_times, tracestate]
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [30, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("parser", PARSERS)
 def test_only_spanvets_own_error_comes_out(parser, rounds):
     faults = {}

@@ -110,6 +110,13 @@ def test_unsafe_or_broken_settings_stop_the_command(monkeypatch, variables, opti
     assert (result.exit_code, words in result.stderr, "made-up" in result.stderr) == (2, True, False)
 
 
+def test_a_test_run_listens_beyond_loopback_only_with_a_token():
+    Path("cases.yaml").write_text("- {id: one, input: Hello, checks: [{type: contains, text: Hi}]}")
+    Path("spanvet.yaml").write_text("agent: {url: 'http://127.0.0.1:9/never-called', safe: true, listen: '0.0.0.0:0'}")
+    result = cli("run", "cases.yaml")
+    assert (result.exit_code, "senders need a token" in result.stderr) == (2, True)
+
+
 def test_stock_exporters_send_over_tls_with_the_standard_variables(monkeypatch):
     making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
     subject = "-subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"

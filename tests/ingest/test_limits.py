@@ -18,6 +18,8 @@ from spanvet.store import Store
 from support import request, span
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="caps another process's memory")
+_CHEAP = ["size", "inflated size", "records", "items of a list", "control characters", "nesting", "nesting of groups"]
+_CHEAP += ["repeated resource", "repeated control characters", "JSON records", "JSON values", "JSON nesting"]
 _WITH_MARKS = st.text('ab",[{\\', max_size=6)
 _VALUES = st.recursive(
     _WITH_MARKS | st.integers(0, 9),
@@ -48,11 +50,12 @@ def test_values_are_counted_exactly_wherever_a_chunk_ends(value):
 
 
 @on_linux
-def test_each_limit_refuses_and_the_receiver_goes_on():
+@pytest.mark.parametrize("kinds", [_CHEAP, pytest.param(PAST, marks=pytest.mark.slow)], ids=["cheap", "all"])
+def test_each_limit_refuses_and_the_receiver_goes_on(kinds):
     with serving() as server:
         cap_memory(server.pid)
-        for name, make in PAST.items():
-            sent = make()
+        for name in kinds:
+            sent = PAST[name]()
             assert sent.over_http(server.http_port) == (400 if "nesting" in name else 413), name
             if sent.suits_grpc:
                 expected = "INVALID_ARGUMENT" if "nesting" in name else "RESOURCE_EXHAUSTED"

@@ -55,7 +55,7 @@ def command(
     store: str | None,
     config: str | None,
 ) -> None:
-    """Receive spans over OTLP and serve the web pages, until stopped.
+    """Receive spans over OTLP, and serve the web pages.
 
     With a config, it also scores sessions as they finish, and sends the alerts and reports that it lists.
 

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool
 
-from spanvet.ingest.otlp import FULL, MAX_REQUEST_BYTES, Signal, TooLarge, Undecodable
+from spanvet.ingest.otlp import FULL, Signal, TooLarge, Undecodable
 from spanvet.ingest.wire import decoded
 
 _CHUNK_BYTES = 1 << 20
-_COPIES = 16  # of a request of the largest size: each level of nesting is copied once
+_LEVELS, _NESTED_LEVELS = 6, 16  # above a value, and of the most lists and maps: each level is copied once
 _DEPTH = 110  # protobuf refuses what lies deeper
 _STORED_AS_JSON = ("ArrayValue", "KeyValueList", "Resource", "InstrumentationScope")
 _WIDE_JSON_BYTES = 32 << 20  # one character past U+FFFF makes Python use four bytes for each in its text
@@ -84,7 +84,9 @@ def check_protobuf(signal: Signal, body: bytes) -> None:
             is_nested = True
             if (nested := nested + _as_json(messages.buffers()[2])) > FULL.nested_bytes:
                 raise TooLarge(f"the request has more than {FULL.nested_bytes >> 20} MiB of lists and maps")
-        if (walked := walked + messages.nbytes) > _COPIES * max(len(body), MAX_REQUEST_BYTES) or depth > _DEPTH:
+        if (walked := walked + messages.nbytes) > _LEVELS * len(
+            body
+        ) + _NESTED_LEVELS * FULL.nested_bytes or depth > _DEPTH:
             raise Undecodable("the request is nested too deeply for its size")
         for field, found in _parts(kind, messages):
             values += len(found) if field.is_repeated else 0
