@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import pickle
+import re
 import socket
 import sys
 import warnings
@@ -16,7 +17,6 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import polars as pl
 
@@ -171,17 +171,20 @@ def connected(address: str, store: Store) -> Iterator[Helpers]:
 
 
 def _knock(address: str) -> None:
-    """Ray itself would try a dead address for many minutes."""
+    """Ray itself would try a dead address, or another program's, for many minutes."""
+    import grpc
+
     if address == "auto":
         return
-    try:
-        place = urlsplit(address if address.startswith("ray://") else f"//{address}")
-        if not (place.hostname and place.port):
-            raise ValueError(address)
-        socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
-    except ValueError:
-        raise SpanvetError(f"{address!r} is no Ray address. Give HOST:PORT, ray://HOST:PORT or auto.") from None
-    except OSError as error:
-        raise SpanvetError(
-            f"No Ray cluster answers at {address}: {error.strerror or error}. `ray start --head` prints the address."
-        ) from None
+    if not (place := re.fullmatch(r"(?:ray://)?([\w.-]+:\d{1,5}|\[[\w:]+\]:\d{1,5})", address)):
+        raise SpanvetError(f"{address!r} is no Ray address. Give HOST:PORT, ray://HOST:PORT or auto.")
+    if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):  # such a cluster answers no plain knock
+        return
+    with grpc.insecure_channel(place[1], [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            grpc.channel_ready_future(channel).result(_CONNECT_SECONDS)
+        except grpc.FutureTimeoutError:
+            raise SpanvetError(
+                f"No Ray cluster answers at {address}. `ray start --head` prints its address, whose port is as a rule "
+                "6379, and never the dashboard's."
+            ) from None
