@@ -24,7 +24,9 @@ MESSAGE = st.one_of(
 
 
 @settings(max_examples=40)
-@given(st.lists(st.tuples(st.lists(MESSAGE, min_size=1, max_size=4), st.booleans(), st.booleans()), min_size=1, max_size=6))
+@given(
+    st.lists(st.tuples(st.lists(MESSAGE, min_size=1, max_size=4), st.booleans(), st.booleans()), min_size=1, max_size=6)
+)
 def test_lists_that_are_cut_apart_read_as_those_that_are_parsed_whole(drawn):
     """Each is drawn with whether it is compact, and whether it ends in broken JSON."""
 

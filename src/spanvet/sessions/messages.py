@@ -86,6 +86,7 @@ _RESULT_TYPES = [
     "function_call_output",
     "server_tool_call_response",
 ]
+_PART_TYPES = _TEXT_TYPES + _CALL_TYPES + _RESULT_TYPES
 # How the first message of a list begins.
 _START = rf'^\[(\{{"(?:lc|{"|".join(_MESSAGE)})": ?)'
 _LISTS_RESULTS = r'"(tool_call_response|tool-result|toolResult|function_?[rR]esponse)"'
@@ -148,8 +149,8 @@ def _messages(lists: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         pieces = pl.concat([pieces.filter(~col("list").is_in(miscut)), whole])
         parsed = pl.concat([parsed, _parsed(whole, json)])
     messages = parsed.select("piece", "messages").explode("messages").unnest("messages")
-    # A message with no role may be a part by itself, to be read again as one.
-    unparsed = jsons.shaped(parsed["json"], ["JSON"]).explode() if messages["role"].has_nulls() else None
+    # A part that stands by itself among the messages is read again, as a part.
+    unparsed = jsons.shaped(parsed["json"], ["JSON"]).explode() if messages["type"].is_in(_PART_TYPES).any() else None
     return pieces.sort("list", maintain_order=True), messages.with_columns(json=pl.lit(unparsed, pl.String))
 
 
@@ -220,7 +221,7 @@ def _parts(fields: pl.DataFrame) -> pl.DataFrame:
     role = per_distinct(
         named, pl.first().str.to_lowercase().str.replace(r"^\w*role\.", "").replace_strict(_ROLES, default=None)
     )
-    is_bare_part = col("role").is_null() & col("type").is_in(_TEXT_TYPES + _CALL_TYPES + _RESULT_TYPES)
+    is_bare_part = col("role").is_null() & col("type").is_in(_PART_TYPES)
     # A tool's message is its result, unless it lists results that carry their own ids.
     lists_results = content.str.starts_with("[{") & (
         pl.when(col("role") == "tool").then(content).str.contains(_LISTS_RESULTS)
