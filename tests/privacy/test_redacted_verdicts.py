@@ -91,7 +91,7 @@ def test_what_a_key_hides_whole_counts_as_not_recorded(keys):
 
 
 def test_an_id_that_may_come_from_a_hidden_address_is_unknown():
-    checks = "{type: grounded}, {type: arg_from, tool: find, arg: user, source: user}"
+    checks = "{type: grounded}, {type: arg_from, tool: find, arg: user, sources: [user]}"
     Path("spanvet.yaml").write_text(f"redact: {{kinds: email}}\nchecks: [{checks}]")
     found = [Call("find", {"user": "ann_lee_1905"})]
     load(turn("s", "I am ann_lee_1905@example.com", "Your id is ann_lee_1905.", found))

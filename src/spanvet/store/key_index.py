@@ -40,7 +40,8 @@ class _Shard:
 
 
 def _of_file(name: str, keys: Keys) -> _Shard:
-    return _Shard([name], keys := np.unique(keys), np.zeros(len(keys), np.int32))
+    """`keys` has each one once."""
+    return _Shard([name], np.sort(keys), np.zeros(len(keys), np.int32))
 
 
 def _merged(shards: Collection[_Shard], live: Collection[str]) -> _Shard:
