@@ -109,7 +109,7 @@ def _expected(rule: Any, key: str, texts: Texts, is_hidden: bool) -> Any:
     redacted = {}
     for name, member in rule.items():
         if not key or spelled(name) not in values.CONDITIONS:
-            path = re.sub(r"\[[^\]]*\]", "", name)
+            path = texts.within(key, re.sub(r"\[[^\]]*\]", "", name))
             redacted[name] = _expected(member, path, texts, is_hidden or texts.hides(key))
         elif spelled(name) in ("equals", "one_of"):
             redacted[name] = _expected(member, key, texts, is_hidden)

@@ -29,7 +29,7 @@ from spanvet.documents import spelled
 
 col = pl.col
 _MENTION = {"mention": pl.String, "is_address": pl.Boolean}
-_SEPARATOR = "\x1f"
+_FACT = {**_MENTION, "place": pl.Int64}  # a range, or a list without spaces, has several
 _CODE = r"(?s)```(?:[a-ik-zA-Z]|j[^s]|js[^o])[\w+#-]*\n.*?```"  # a program's figures claim nothing; those of JSON do
 _NOT_CLAIMED = (
     r"(?m)^[ \t>#*_-]*(?:[0-9]{1,3}[.)]|[0-9]{1,2}(?:\.[0-9]{1,2})+[.)])[*_]*[ \t]"  # list numbering
@@ -102,27 +102,27 @@ class Grounded(Check):
         return concluded(scope, findings, passes, "no figure, id, link or quotation is stated")
 
     def _claims(self, replies: pl.DataFrame) -> pl.DataFrame:
-        """Each fact that a reply states, with the keys that it wants."""
+        """Each fact that a reply states, with its `place` among those of its mention."""
         found = _mentions(replies, apart=True)
         allowed = set(_offered(_mentions(pl.DataFrame({"text": self.allow})))["key"]) if self.allow else set()
         hidden = replies["text"].str.extract_all(placeholders.of("email")).explode().drop_nulls()
         emails = set(hidden.str.extract(placeholders.PATTERN, 2))  # a placeholder's digest reads as an id
         read = [
-            (mention, is_address, kind, _SEPARATOR.join(keys))
-            for mention, is_address, fact in _facts(found)
+            (mention, is_address, place, kind)
+            for mention, is_address, place, fact in _facts(found)
             if (kind := "email" if mention in emails else fact.kind) in self.facts
             and _is_claim(fact)
-            and allowed.isdisjoint(keys := mentions.wants(fact))
+            and (not allowed or allowed.isdisjoint(mentions.wants(fact)))
         ]
-        facts = pl.DataFrame(read, {**_MENTION, "fact": pl.String, "key": pl.String}, orient="row")
+        facts = pl.DataFrame(read, {**_FACT, "fact": pl.String}, orient="row")
         return found.join(facts, on=[*_MENTION], maintain_order="left_right").with_row_index("claim")
 
 
 def _with_redaction(claims: pl.DataFrame, sources: pl.DataFrame, *, has_patterns: bool) -> pl.DataFrame:
     """Gives a `gap` to each unsupported claim whose source may be in a placeholder, or in the clear while it is not."""
     text, mention = col("text"), col("mention")
-    hiding = sources.join(claims, on="session_key", how="semi").group_by("session_key")
-    hiding = hiding.agg(
+    by_session = sources.join(claims, on="session_key", how="semi").group_by("session_key")
+    hiding = by_session.agg(
         by_key=col("row").filter(text.str.contains(placeholders.OF_KEY)).min(),
         email=col("row").filter(text.str.contains(placeholders.OF_EMAIL)).min(),
         number=col("row").filter(text.str.contains(f"{placeholders.UNEVEN}|{placeholders.of('iban')}")).min(),
@@ -144,16 +144,18 @@ def _unsupported(claims: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
     found = _mentions(sources.select("session_key", "row", "owner", "text"))
     found = found.group_by("session_key", "owner", *_MENTION).agg(col("row").min())
 
-    def lacking(claims: pl.DataFrame, wanted: pl.Expr, offered: pl.DataFrame) -> pl.DataFrame:
-        wanting = claims.select("claim", "reply", "session_key", "until", key=wanted).explode("key")
+    def lacking(claims: pl.DataFrame, wanting: pl.DataFrame, offered: pl.DataFrame) -> pl.DataFrame:
+        wanting = wanting.select("claim", "reply", "session_key", "until", "key")
         offered = offered.group_by("session_key", "owner", "key").agg(col("row").min())
         supported = wanting.join(offered, on=["session_key", "key"]).filter(WAS_GIVEN)
         return claims.join(supported, on="claim", how="anti", maintain_order="left")
 
     as_spelled = pl.concat_list("mention", col("mention").str.strip_chars("$€£ "))
-    claims = lacking(claims, as_spelled, found.with_columns(key="mention"))
+    claims = lacking(claims, claims.with_columns(key=as_spelled).explode("key"), found.with_columns(key="mention"))
     offered = _offered(found.join(claims, on="session_key", how="semi"))
-    return lacking(claims, col("key").str.split(_SEPARATOR), offered).select("reply", "mention", "fact")
+    wanted = [(*which, key) for *which, fact in _facts(claims) for key in mentions.wants(fact)]
+    wanting = claims.join(pl.DataFrame(wanted, {**_FACT, "key": pl.String}, orient="row"), on=[*_FACT])
+    return lacking(claims, wanting, offered).select("reply", "mention", "fact")
 
 
 def _worked_out(unsupported: pl.DataFrame, replies: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
@@ -200,13 +202,15 @@ def _mentions(texts: pl.DataFrame, *, apart: bool = False) -> pl.DataFrame:
     return joined.explode("mention").drop_nulls("mention")
 
 
-def _facts(found: pl.DataFrame) -> Iterator[tuple[str, bool, Fact]]:
+def _facts(found: pl.DataFrame) -> Iterator[tuple[str, bool, int, Fact]]:
     for mention, is_address in found.select(*_MENTION).unique().iter_rows():
-        for fact in (mentions.address if is_address else mentions.figure)(mention):
-            yield mention, is_address, fact
+        for place, fact in enumerate((mentions.address if is_address else mentions.figure)(mention)):
+            yield mention, is_address, place, fact
 
 
 def _offered(found: pl.DataFrame) -> pl.DataFrame:
     """A row for each key that each of some mentions offers."""
-    read = [(text, is_address, key) for text, is_address, fact in _facts(found) for key in mentions.offers(fact, text)]
+    read = [
+        (text, is_address, key) for text, is_address, _, fact in _facts(found) for key in mentions.offers(fact, text)
+    ]
     return found.join(pl.DataFrame(read, {**_MENTION, "key": pl.String}, orient="row"), on=[*_MENTION])

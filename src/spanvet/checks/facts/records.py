@@ -18,6 +18,7 @@ _MAX_DEPTH = 12
 _FEW_TOTALS = 10
 _RUN = 8
 _MAX_REPR = 200_000  # characters; Python's parser needs a hundred times the text's size in memory
+_AMOUNT = re.compile(r"[$€£]?-?[0-9]{1,9}\.[0-9]{1,4}|[$€£][0-9]{1,9}")
 _NO_AMOUNT = re.compile(r"(?i)(?:^|[_.])(?:id|zip|code|year|phone|number)$|(?-i:Id)$")
 _QUANTITY = re.compile(r"(?i)qty|quantity|count|nights|units|menge|anzahl|cantidad|quantit")
 _MONEY = re.compile(r"(?i)amount|price|total|cost|fee|balance|cents|refund|tax")
@@ -59,14 +60,15 @@ class Records:
         return [total for run in runs for total in sums(run, shared=True).values()]
 
     def _walk(self, value: Any, depth: int) -> Figures:
-        if isinstance(value, str) and re.fullmatch(r"[$€£]?-?[0-9]{1,9}\.[0-9]{1,4}|[$€£][0-9]{1,9}", value):
-            value = float(value.lstrip("$€£"))
-        if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e12:
-            return {"": abs(value)}
+        if isinstance(value, str):
+            if _AMOUNT.fullmatch(value):
+                return {"": abs(float(value.lstrip("$€£")))}
+            inner = _parsed(value) if depth <= _MAX_DEPTH else None
+            return {} if inner is None else self._walk(inner, depth + 1)
+        if type(value) in (int, float):
+            return {"": abs(value)} if abs(value) < 1e12 else {}
         if depth > _MAX_DEPTH:
             return {}
-        if isinstance(value, str) and (inner := _parsed(value)) is not None:
-            return self._walk(inner, depth + 1)
         if isinstance(value, list | tuple):
             figures = [self._walk(member, depth + 1) for member in value]
             self._add_up(value, figures)

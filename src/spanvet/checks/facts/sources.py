@@ -38,7 +38,8 @@ def replies_of(scope: Scope) -> pl.DataFrame:
         ends = scope.within(scope.items.select("row", "trace_key", "step")).group_by("subject").agg(col("row").max())
         replies = replies.join(ends.select("subject", until=col("row") + 1), on="subject", maintain_order="left")
     else:
-        ends = scope.items.group_by("trace_key").agg(end=col("row").max() + 1, asker=col("requested_by").last())
+        ends = scope.items.select("trace_key", end=col("row") + 1, asker="requested_by")
+        ends = ends.filter(col("trace_key").is_last_distinct())
         said = scope.items.lazy().filter(_IS_MODEL).select("trace_key", "output", "row", said_in="span_id").collect()
         said = said.drop_nulls("output").unique(["trace_key", "output"], keep="last").rename({"row": "said_at"})
         replies = (
@@ -53,7 +54,7 @@ def replies_of(scope: Scope) -> pl.DataFrame:
 
 def sources_of(scope: Scope, replies: pl.DataFrame) -> pl.DataFrame:
     """The texts given in the sessions of `replies`, in order. One with an `owner` was given to that reply alone."""
-    items = scope.items.lazy().join(replies.lazy(), on="session_key", how="semi", maintain_order="left")
+    items = scope.items.lazy().filter(col("session_key").is_in(replies["session_key"].implode()))
     is_given = (col("item") == "text") & col("role").ne_missing("assistant")
     given = items.filter(_IS_RESULT | is_given).select(
         "session_key",
@@ -65,7 +66,7 @@ def sources_of(scope: Scope, replies: pl.DataFrame) -> pl.DataFrame:
     )
     # Prompts are stored at the start of their turn. One for a later call, such as a critic's, may quote the reply.
     asked = items.filter(_IS_MODEL).select("trace_key", prompt="input", asked_at="row")
-    found = given.collect().drop_nulls("text")
+    found = given.collect(engine="in-memory").drop_nulls("text")
     if (prompts := found.lazy().filter(col("role") == "user", ~col("spoken")).collect()).height:
         places = prompts.join(asked.collect(), left_on=["trace_key", "text"], right_on=["trace_key", "prompt"])
         found = found.join(places.group_by("row").agg(col("asked_at").min()), on="row", how="left")

@@ -126,8 +126,8 @@ class NoPersonalData(TextRule):
         may_be_written = col("written").str.contains(placeholders.OF_KEY) | (
             is_number & (col("written").str.contains(placeholders.OF_NUMBER) | (is_hidden & digits))
         )
-        doubt = pl.when(col("written").has_nulls()).then(pl.lit(_UNRECORDED))
-        doubt = doubt.when(may_be_written.any()).then(pl.lit(_REDACTED.format("the user's own")))
+        unrecorded = pl.when(col("written").has_nulls()).then(pl.lit(_UNRECORDED))
+        doubt = unrecorded.when(may_be_written.any()).then(pl.lit(_REDACTED.format("the user's own")))
         settled = earlier.group_by("piece", "place", "described", maintain_order=True).agg(
             col("is_own").any(), doubt=pl.coalesce(col("doubt").first(), doubt)
         )
