@@ -195,8 +195,8 @@ def _plain(problem: Any) -> str:
     given, message = problem["input"], message.replace("Input should", "should")
     if any(re.search("url|header|key|command|^run$", key) for key in problem["loc"] if isinstance(key, str)):
         return f"{message}."
-    shown = {dict: "a mapping", list: "a list"}.get(type(given)) or _discreet(repr(given))[:80]
-    return f"{message}, not {shown}."
+    nouns: dict[type, str] = {dict: "a mapping", list: "a list"}
+    return f"{message}, not {nouns.get(type(given)) or _discreet(repr(given))[:80]}."
 
 
 def _discreet(message: str) -> str:
