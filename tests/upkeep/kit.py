@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from spanvet.ingest.decode import decode
 from spanvet.ingest.otlp import LOGS
+from spanvet.labels import records
 from spanvet.store import Store
 from spanvet.store.files import LocalFolder
 from support import sql
@@ -59,6 +60,11 @@ def holding(text, store=None):
 
 def load_logs(sent):
     Store(create=True).journal.append("logs", decode(LOGS, sent.SerializeToString()).rows)
+
+
+def give_thumb(session, **more):
+    thumb = {"source": "feedback", "check_name": "feedback", "subject": session, "session_id": session}
+    records.write(Store(), [dict.fromkeys(Store().labels.schema.names) | thumb | more])
 
 
 def sessions(store=None):

@@ -15,7 +15,7 @@ from spanvet.monitor.alerts import Outbox, alert
 from spanvet.store import Store, removal, reports
 from spanvet.upkeep import finish_forgetting
 from support import Call, cli, key_values, load, request, span, sql, turn
-from upkeep.kit import OWN, QUOTING, holding, load_logs, pass_days, sessions
+from upkeep.kit import OWN, QUOTING, give_thumb, holding, load_logs, pass_days, sessions
 
 SECRET = "my cat is called Quetzalcoatl"
 
@@ -87,6 +87,7 @@ def test_a_user_is_found_on_spans_resources_and_in_metadata_and_nothing_goes_on_
         (["own", "typo"], "No session or trace has the id 'typo', so nothing was removed"),
         (["--user", "7"], "--user-attribute"),
         (["--user", ""], "No id may be empty"),
+        (["caf\udce9"], "is not UTF-8"),
     ]:
         refused = cli("forget", *words)
         assert refused.exit_code == 2 and said in refused.stderr
@@ -219,3 +220,22 @@ def test_while_serve_scores_it_and_the_pages_are_open(anywhere):
         post(server.http_port, request(turn("doomed", SECRET, at=900)))
         eventually(lambda: Store().read_state("forgotten")["at"] > forgotten_at)
         assert not holding(SECRET)
+
+
+def test_a_user_forgotten_in_one_service_keeps_their_thumbs_in_another():
+    load(turn("hers", attributes={"user.id": "u1"}), request(turn("ticket"), service="desk"))
+    give_thumb("hers", service="shop", labeller="u1")
+    give_thumb("ticket", service="desk", labeller="u1")
+    spanvet.forget(users="u1", service="shop")
+    assert sql("SELECT session_id FROM labels") == [("ticket",)]
+
+
+def test_alarms_and_alerts_on_sessions_with_a_longer_id_stay():
+    load(turn("chat-1"))
+    texts, store = ["Read chat-12", "Read\nchat-1.", "Read mychat-1"], Store()
+    Outbox(store, []).put([alert("drift", text, "A rate fell", text, []) for text in texts])
+    store.write_state("alarms", {"rows": [{"summary": text, "causes": []} for text in texts]})
+    spanvet.forget("chat-1")
+    left = [texts[0], "(removed with a forgotten session)", texts[2]]
+    assert [entry["alert"]["text"] for entry in store.read_state("alerts")["open"]] == left
+    assert [row["summary"] for row in store.read_state("alarms")["rows"]] == left

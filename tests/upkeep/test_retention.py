@@ -9,8 +9,8 @@ from spanvet import config
 from spanvet.labels import records
 from spanvet.store import Store
 from spanvet.upkeep import unattended_round
-from support import START_NS, cli, load, sql, turn
-from upkeep.kit import LOOKUP, load_logs, pass_days, sessions
+from support import START_NS, cli, load, request, sql, turn
+from upkeep.kit import LOOKUP, give_thumb, load_logs, pass_days, sessions
 
 DAY_MS = 86_400_000
 
@@ -28,8 +28,7 @@ def test_whole_sessions_go_by_when_they_arrived_whatever_their_times(anywhere, m
     load_logs(logs("traced", trace_id=traced[0].trace_id, span_id=traced[0].span_id))
     configure()
     spanvet.evaluate()
-    thumb = {"source": "feedback", "check_name": "feedback", "subject": "s", "session_id": "plain"}
-    records.write(Store(), [dict.fromkeys(Store().labels.schema.names) | thumb])
+    give_thumb("plain")
     pass_days(monkeypatch, 20)
     load(turn("resumed", at=900) + turn("imported", at=-400 * DAY_MS))
     pass_days(monkeypatch, 20)
@@ -74,6 +73,17 @@ def test_what_is_in_use_is_spared_and_left_out_of_drift(monkeypatch):
     }
     assert sessions() == ["baseline", "example", "labelled", "made", "named", "queued"]
     assert spanvet.drift(score=False).sessions == 1
+
+
+def test_a_thumb_stays_with_its_session_when_another_service_has_one_of_that_id(monkeypatch):
+    load(turn("1") + turn("3"), request(turn("2"), service="desk"))
+    pass_days(monkeypatch, 31)
+    load(request(turn("1") + turn("3"), service="desk"))
+    for session, service in [("1", "shop"), ("1", "desk"), ("2", None), ("3", None)]:
+        give_thumb(session, service=service, subject=f"{service} {session}")
+    configure(retention="30d")
+    assert spanvet.run_upkeep().expired.sessions == 3
+    assert sorted(records.scan(Store().labels).collect()["subject"]) == ["None 3", "desk 1"]
 
 
 def test_the_worker_gives_a_day_of_notice_of_a_new_or_shorter_age(monkeypatch, caplog):

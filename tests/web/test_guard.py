@@ -1,7 +1,9 @@
+import asyncio
 import base64
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -35,7 +37,16 @@ def served(serve):
 )
 def test_only_peers_on_loopback_get_pages(peer, is_refused):
     scope = {"type": "http", "method": "GET", "client": (peer, 1), "headers": [(b"host", b"localhost:4318")]}
-    assert (guard.refusal(Request(scope), has_token=False) is not None) == is_refused
+    assert (guard.refusal(Request(scope | {"http_version": "1.1"}), has_token=False) is not None) == is_refused
+    assert guard.refusal(Request(scope | {"http_version": "1.0"}), has_token=False)  # a proxy that adds no header
+
+
+def test_a_form_whose_sender_has_gone_is_no_error():
+    async def receive():
+        return {"type": "http.disconnect"}
+
+    with ThreadPoolExecutor() as pool:  # the browser's tests may have left a loop running in this thread
+        assert pool.submit(asyncio.run, guard.read_form(Request({"type": "http"}, receive), 100)).result() is None
 
 
 def test_other_names_proxies_and_sites_read_nothing(served):

@@ -84,9 +84,8 @@ def check_protobuf(signal: Signal, body: bytes) -> None:
             is_nested = True
             if (nested := nested + _as_json(messages.buffers()[2])) > FULL.nested_bytes:
                 raise TooLarge(f"the request has more than {FULL.nested_bytes >> 20} MiB of lists and maps")
-        if (walked := walked + messages.nbytes) > _LEVELS * len(
-            body
-        ) + _NESTED_LEVELS * FULL.nested_bytes or depth > _DEPTH:
+        walked += messages.nbytes
+        if walked > _LEVELS * len(body) + _NESTED_LEVELS * FULL.nested_bytes or depth > _DEPTH:
             raise Undecodable("the request is nested too deeply for its size")
         for field, found in _parts(kind, messages):
             values += len(found) if field.is_repeated else 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,3 +37,8 @@ def sessions_forgotten(store: Store, since_ns: int) -> list[int]:
     """The keys of the sessions that were forgotten since then, or are being forgotten, with some earlier ones."""
     under_way, done = store.read_state("forgetting").get("session_keys", []), store.read_state("forgotten")
     return [*under_way, *map(int, done["sessions"] if done.get("at", 0) * 1e9 > since_ns else [])]
+
+
+def holding_off_forget(store: Store, name: str | int) -> AbstractContextManager[object]:
+    """Hold it from reading sessions until a model's answers on them are kept. Those who give one name take turns."""
+    return store.lock(f"scoring-trial-{name}") if store.writable else nullcontext()

@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 
 from spanvet.store import by_session
+from spanvet.store.folder import Store
 from spanvet.store.table import DataFile, Table
 
 _FILES_AT_ONCE = 4  # the table's writers wait meanwhile
@@ -49,3 +50,8 @@ def remove(
 def remove_keys(table: Table, keys: pl.Series) -> int:
     """Removes the rows that have one of `keys` in the column of that name."""
     return remove(table, pl.col(keys.name).is_in(keys.implode()), keys)
+
+
+def outlived(store: Store) -> tuple[int, ...]:
+    """The keys of the sessions that retention spared. They are no fair sample of their period, so no rate has them."""
+    return tuple(store.read_state("retention").get("outlived", ()))

@@ -101,6 +101,9 @@ def forget(
     )
     if not (sessions or users) or not all(one.strip() for one in (*sessions, *users)):
         raise SpanvetError("Name what to forget: the ids of sessions, or a user with --user. No id may be empty.")
+    for given in (*sessions, *users, *user_attributes, service or ""):
+        if given.encode(errors="replace").decode() != given:
+            raise SpanvetError(f"{given!r} is not UTF-8, so nothing in the store has that name.")
     opened = _writable(open_store(store, config))
     with opened.lock("upkeep"):
         if not dry_run:

@@ -7,7 +7,6 @@ go, so that no job can read them any more. Only when the other commands' jobs ha
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 import time
 from collections.abc import Callable
@@ -84,6 +83,7 @@ def _from_results(store: Store, doomed: Doomed) -> dict[str, int]:
     is_named, is_traced = doomed.is_named(), col("trace_id").is_in(doomed.trace_ids)
     is_item = col("subject").is_in([f"item:{session}" for session in doomed.session_ids])
     is_thumb = (col("source") == records.FEEDBACK) & col("labeller").is_in(doomed.users)
+    is_thumb &= finding.may_be_of(doomed.service)
     anywhere = [session for service, session in doomed.names if service is None]
     is_judged = col("subject").str.head(32).is_in(doomed.trace_ids) | is_item | col("session_id").is_in(anywhere)
 
@@ -111,8 +111,12 @@ def _from_states(store: Store, doomed: Doomed) -> None:
     cases = finding.cases_of(store, doomed)
 
     def names_one(value: object) -> bool:
-        text = json.dumps(value)
-        return any(json.dumps(one)[1:-1] in text for one in ids)
+        """As a whole: `chat-12` does not name `chat-1`."""
+        if isinstance(value, dict | list):
+            return any(map(names_one, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str) and any(
+            re.search(rf"(?<![A-Za-z0-9]){re.escape(one)}(?![A-Za-z0-9])", value) for one in ids if one in value
+        )
 
     def alarm(row: State) -> State:
         return row | {"causes": [], "summary": _REMOVED} if names_one([row.get("causes"), row["summary"]]) else row

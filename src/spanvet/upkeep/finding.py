@@ -23,12 +23,18 @@ _USER_KEY = (
 )
 
 
+def may_be_of(service: str | None) -> pl.Expr:
+    """A row that names no service may be of any."""
+    return (col("service") == service).fill_null(True) if service else pl.lit(True)
+
+
 @dataclass
 class Doomed:
     """It is stored as the state `forgetting` until all of it is gone."""
 
     names: list[list[str | None]] = field(default_factory=list)  # a service, or None for any, and a session's id
     users: list[str] = field(default_factory=list)
+    service: str | None = None  # the only one in which the users are forgotten
     session_keys: list[int] = field(default_factory=list)
     trace_keys: list[int] = field(default_factory=list)
     trace_ids: list[str] = field(default_factory=list)
@@ -45,10 +51,7 @@ class Doomed:
             by_service.setdefault(service, []).append(session)
         return pl.any_horizontal(
             col("session_id").is_in([]),
-            *(
-                col("session_id").is_in(ids) & ((col("service") == service).fill_null(True) if service else True)
-                for service, ids in by_service.items()
-            ),
+            *(col("session_id").is_in(ids) & may_be_of(service) for service, ids in by_service.items()),
         )
 
     def add(self, traces: pl.DataFrame) -> None:
@@ -72,7 +75,7 @@ def add_sessions(store: Store, items: Table, doomed: Doomed, ids: Sequence[str],
     spelled = {given: spellings(store, given) for given in ids}
     forms = [form for some in spelled.values() for form in some]
     is_named = col("session_id").is_in(forms) | col("trace_id").is_in([form.lower() for form in forms])
-    is_in_service = (col("service") == service).fill_null(True) if service else pl.lit(True)
+    is_in_service = may_be_of(service)
     traces = related.traces_in(items, items.files, is_named & is_in_service)
     logged = _carrying(store.logs, _is_session_key(store), forms, is_in_service)
     known = {*logged["value"], *traces["session_id"], *traces["trace_id"]}
@@ -100,14 +103,14 @@ def add_users(
     spelled = {given: spellings(store, given) for given in ids}
     forms = [form for some in spelled.values() for form in some]
     is_key = col("key").is_in(attributes) if attributes else col("key").str.contains(_USER_KEY)
-    is_in_service = (col("service") == service).fill_null(True) if service else pl.lit(True)
+    is_in_service = may_be_of(service)
     thumbs = records.scan(store.labels).filter(is_in_service, col("labeller").is_in(forms), source=records.FEEDBACK)
     known = set(thumbs.select("labeller").collect().to_series())
     for table in (store.spans, store.logs):
         found = _carrying(table, is_key, forms, is_in_service)
         doomed.trace_keys += found["trace_key"].to_list()
         known.update(found["value"])
-    doomed.users += forms
+    doomed.users, doomed.service = forms, service
     return [given for given, some in spelled.items() if known.isdisjoint(some)]
 
 

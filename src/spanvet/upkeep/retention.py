@@ -24,6 +24,7 @@ from spanvet.wording import counted
 col = pl.col
 _NOTICE_SECONDS = 86_400
 _FILES_AT_ONCE = 8
+_FULL_NAME = pl.format("{}\n{}", "service", "session_id")
 _log = logging.getLogger("spanvet.upkeep")
 
 
@@ -90,9 +91,8 @@ def apply(store: Store, config: Config, age: timedelta, *, dry_run: bool = False
     done.spared = dict(Counter(spared.values()))
     if not dry_run:
         outlived = {key for key, reason in spared.items() if reason not in ("in the drift baseline", "of a test run")}
-        earlier = store.read_state("retention").get("outlived", [])
-        _note(store, seconds=age.total_seconds(), begins=0, reached=[last_spans, last_logs])
-        _note(store, outlived=sorted(outlived.union(earlier)))
+        keys = sorted(outlived.union(removal.outlived(store)))
+        _note(store, seconds=age.total_seconds(), begins=0, reached=[last_spans, last_logs], outlived=keys)
     return done
 
 
@@ -116,7 +116,7 @@ def _reason_to_keep(store: Store, config: Config, traces: pl.DataFrame) -> pl.Ex
         "of a test run": col("run_id").is_not_null(),
         "labelled": among("trace_id", records.standing(store)["trace_id"]),
         "queued for labelling": among("trace_id", records.scan(store.queued).select("trace_id").collect().to_series()),
-        "used as a case": among("session_key", cases) | pl.format("{}\n{}", "service", "session_id").is_in(made),
+        "used as a case": among("session_key", cases) | _FULL_NAME.is_in(made),
         "a judge's example": among("session_id", examples) | among("trace_id", [one.lower() for one in examples]),
     }
     return pl.coalesce(pl.when(holds.any().over("session_key")).then(pl.lit(why)) for why, holds in reasons.items())
@@ -128,12 +128,22 @@ def _delete(store: Store, items: Table, traces: pl.DataFrame) -> None:
         removal.remove_keys(table, trace_keys)
     removal.remove_keys(store.scores, sessions)
     # What is left are users' thumbs and labels that were withdrawn, and either may have a comment.
-    is_named = col("trace_id").is_null() & col("session_id").is_in(traces["session_id"].implode())
-    is_named &= col("service").is_null() | col("service").is_in(traces["service"].implode())
+    is_named = col("trace_id").is_null() & _names_only(store, items, traces)
     removal.remove(store.labels, col("trace_id").is_in(traces["trace_id"].implode()) | is_named)
     removal.remove(store.judged, col("subject").str.head(32).is_in(traces["trace_id"].implode()))
     is_theirs = col("session_key").is_in(sessions.implode()) | col("trace_key").is_in(trace_keys.implode())
     removal.remove(items, is_theirs, trace_keys)
+
+
+def _names_only(store: Store, items: Table, traces: pl.DataFrame) -> pl.Expr:
+    """On labels: whether one names a session of these traces, and can mean no other, as one without a service may."""
+    is_vague = col("service").is_null() & col("trace_id").is_null()
+    labels = records.scan(store.labels).filter(is_vague, col("session_id").is_in(traces["session_id"].implode()))
+    if vague := set(labels.select("session_id").collect().to_series()):
+        is_other = col("session_id").is_in(vague) & ~col("session_key").is_in(traces["session_key"].implode())
+        vague -= set(related.traces_in(items, items.files, is_other)["session_id"])
+    is_exact = _FULL_NAME.is_in(traces.select(_FULL_NAME).to_series().implode())
+    return is_exact | (is_vague & col("session_id").is_in(vague))
 
 
 def _stray_logs(store: Store, last_batch: int, *, dry_run: bool) -> int:

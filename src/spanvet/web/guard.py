@@ -6,7 +6,7 @@ import ipaddress
 import socket
 
 from starlette.datastructures import MutableHeaders, QueryParams
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Send
 
 from spanvet.ingest.access import READ
@@ -44,7 +44,9 @@ def _is_local(request: Request) -> bool:
     name = host_name(request.headers.get("host", ""))
     # Any name that another party resolves could be pointed at this machine.
     is_ours = name in ("localhost", socket.gethostname().lower()) or name.endswith(".localhost") or _address(name)
-    return bool(peer and peer.is_loopback and is_ours) and not any(header in request.headers for header in _OF_PROXIES)
+    # Unless told otherwise, nginx adds no header. But many of its versions speak HTTP/1.0, which no browser does.
+    is_proxied = request.scope["http_version"] == "1.0" or any(header in request.headers for header in _OF_PROXIES)
+    return bool(peer and peer.is_loopback and is_ours) and not is_proxied
 
 
 def _is_own(request: Request) -> bool:
@@ -60,12 +62,15 @@ def _is_own(request: Request) -> bool:
 
 
 async def read_form(request: Request, max_bytes: int) -> QueryParams | None:
-    """None if it is too large."""
+    """None if it is too large, or its sender has gone."""
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > max_bytes:
-            return None
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > max_bytes:
+                return None
+    except ClientDisconnect:
+        return None
     return QueryParams(body.decode(errors="replace"))
 
 
