@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         import_files,
         make_case,
         run,
+        send_alerts,
         suggest,
     )
     from spanvet.checks.custom import Result, check
@@ -60,6 +61,7 @@ __all__ = [
     "model",
     "run",
     "run_upkeep",
+    "send_alerts",
     "session",
     "step",
     "suggest",
@@ -72,7 +74,7 @@ _HOMES = {
     **dict.fromkeys(["Session", "Step", "Trace"], "sessions.objects"),
     **dict.fromkeys(["Result", "check"], "checks.custom"),
     **dict.fromkeys(["ToolSealed", "feedback", "incoming"], "sdk"),
-    **dict.fromkeys(["drift", "export_scores", "make_case", "run"], "api"),
+    **dict.fromkeys(["drift", "export_scores", "make_case", "run", "send_alerts"], "api"),
     **dict.fromkeys(["backup", "forget", "run_upkeep"], "upkeep"),
     "judging": "checks.judges.judging",
     "Labels": "labelling",

@@ -77,7 +77,7 @@ class Spans:
     @contextmanager
     def recording(self) -> Iterator[None]:
         given = self._marked.model_dump(mode="json", include={"stubs"}, exclude_defaults=True)
-        stubs = Stubs.written(given, self._bench.store.path.parent / self._session_id)
+        stubs = Stubs.written(given, self._bench.store.scratch.parent / self._session_id)
         with process.sealed(self._lab):
             trace_for_run()
             with process.working_on(Seal(self._lab, stubs, self._session_id)), session(self._session_id):

@@ -75,9 +75,10 @@ def test_the_pages_read_from_s3(bucket):
     load(turn("chat-17", "Where is my parcel?"), store=bucket)
     sql("FROM sessions", bucket)
     with Pages(bucket, None) as pages, Server(Store(bucket), http_port=0, grpc_port=0, pages=pages) as server:
-        for path in ("/sessions?q=parcel", "/sql?q=SELECT+session_id+FROM+sessions"):
-            answer = post(server.http_port, None, path=path, method="GET")
-            assert (answer.status, b"chat-17" in answer.body) == (200, True)
+        listed = post(server.http_port, None, path="/sessions?q=parcel", method="GET")
+        form = b"q=SELECT+session_id+FROM+sessions"
+        queried = post(server.http_port, form, "application/x-www-form-urlencoded", "/sql")
+    assert [(answer.status, b"chat-17" in answer.body) for answer in (listed, queried)] == [(200, True)] * 2
 
 
 def test_a_lease_excludes_other_holders(bucket):

@@ -143,7 +143,8 @@ class ToolRequires(OneTool):
             .otherwise(pl.lit(f" came with no earlier {wanted}"))
         )
         judged = judged.with_columns(obeys=pl.when(~col("may_follow") & col("fits")).then(False))
-        return self.each_call(scope, judged, fault, f"no {either(self.tool)} came before {wanted}{same}", firm=False)
+        fine = f"{either(self.tool)} never ran without an earlier {wanted}{same}"
+        return self.each_call(scope, judged, fault, fine, firm=False)
 
     def _keyed(self, calls: pl.DataFrame) -> pl.DataFrame:
         """Adds `key`, which is equal where `same_args` are, and NULL where they are not known."""
