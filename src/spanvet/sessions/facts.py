@@ -158,7 +158,8 @@ def _facts(spans: pl.DataFrame, recorded: Recorded, mapped: Mapping[str, Sequenc
             options = [source.replace(_BLANKS, None) for source in options]
         return first_text(*options or [pl.lit(nothing)]).alias(fact)
 
-    return wide.select(map(first, sources))
+    # As a lazy query, what several sources share is worked out once.
+    return wide.lazy().select(map(first, sources)).collect(engine="in-memory")
 
 
 def _count(text: pl.Expr) -> pl.Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -51,6 +52,15 @@ def raw(column: pl.Expr, *paths: str) -> pl.Expr:
     """The JSON at the first of `paths` that holds something other than null."""
     first = f"list_filter(json_extract(doc, {list(paths)}), lambda v: v::VARCHAR != 'null')[1]::VARCHAR"
     return _mapped(_starting(column, r"[\[{]"), first)
+
+
+def raw_columns(documents: pl.Series, **paths: Sequence[str]) -> pl.DataFrame:
+    """As `raw` for each name's paths, with each document parsed once."""
+    every = [path for options in paths.values() for path in options]
+    containers = documents.to_frame().select(_starting(pl.first(), r"[\[{]")).to_series()
+    found = _apply(containers, f"json_extract(doc, {every})::VARCHAR[]").list.to_struct(fields=every).struct.unnest()
+    held = {path: pl.when(found[path] != "null").then(found[path]) for path in every}
+    return pl.select(first_text(*map(held.__getitem__, options)).alias(name) for name, options in paths.items())
 
 
 def text(column: pl.Expr, *paths: str) -> pl.Expr:

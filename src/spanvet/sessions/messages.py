@@ -182,25 +182,26 @@ def _message_lists(docs: pl.DataFrame, side: Side) -> pl.DataFrame:
         docs = docs.filter(~is_list)
         if docs.is_empty():
             break
+        inside = jsons.raw_columns(
+            docs["json"],
+            instructions=_INSTRUCTIONS,
+            own_field=["$.role", "$.lc", "$.data.content", "$.additional_kwargs"],
+            enveloped=["$[0]", *_ENVELOPES[side]],
+            content=["$.content"],
+            argument=["$.args[0]", "$.kwargs"],
+            other_argument=["$.args[1]"],
+        )
+        docs = docs.hstack(inside)
         if side == "input":
-            instructions = as_message("system", jsons.raw(json, *_INSTRUCTIONS))
-            found.insert(0, docs.with_columns(json="[" + instructions + "]").drop_nulls())
-        content = jsons.raw(json, "$.content")
-        is_message = jsons.raw(json, "$.role", "$.lc", "$.data.content", "$.additional_kwargs").is_not_null()
-        sole_argument = pl.when(jsons.raw(json, "$.args[1]").is_null()).then(jsons.raw(json, "$.args[0]", "$.kwargs"))
-        docs = docs.with_columns(
-            json=pl.when(json.str.starts_with('"'))
-            .then("[" + as_message(speaker, json) + "]")
-            .when(is_message)
-            .then("[" + json + "]")
-            .otherwise(
-                pl.coalesce(
-                    jsons.raw(json, "$[0]", *_ENVELOPES[side]),
-                    pl.when(content.str.starts_with("{")).then(content),
-                    sole_argument,
-                )
-            )
-        ).drop_nulls()
+            found.insert(0, docs.select("doc", json="[" + as_message("system", col("instructions")) + "]").drop_nulls())
+        opened = first_text(
+            "[" + as_message(speaker, pl.when(json.str.starts_with('"')).then(json)) + "]",
+            "[" + pl.when(col("own_field").is_not_null()).then(json) + "]",
+            "enveloped",
+            pl.when(col("content").str.starts_with("{")).then("content"),
+            pl.when(col("other_argument").is_null()).then("argument"),
+        )
+        docs = docs.select("doc", json=opened).drop_nulls()
     return pl.concat(found).sort("doc", maintain_order=True)
 
 
