@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,7 @@ def evaluate(
     from spanvet.checks.summary import summarise
     from spanvet.config import load
     from spanvet.labels import correction
+    from spanvet.store.removal import outlived
 
     if not cases and (verdict or baseline or (isinstance(gate, Mapping) and gate.keys() - {"min_pass_rate", "checks"})):
         raise SpanvetError(
@@ -88,6 +90,8 @@ def evaluate(
             selection = without_demo(selection, items)
             job = engine.Job(checks, selection, helpers=helpers)
         engine.run(opened, items, job, progress)
+    if not plan:  # they are scored all the same, to be held against their labels
+        job.selection = selection = replace(selection, outlived=outlived(opened))
     found = summarise(opened, items, job, plan, gated=conditions.fits_sessions)
     correction.keep_up(opened, items, checks)
     if not plan:

@@ -48,6 +48,7 @@ class Selection:
     other_than: str | None = None  # a service to leave out
     after_batch: int = 0  # only those that a later batch of spans added to
     with_tests: bool = False  # the sessions of test runs too
+    outlived: tuple[int, ...] = ()  # the keys of sessions to leave out
 
     @classmethod
     def between(cls, since: str | datetime | None, until: str | datetime | None, **others: Any) -> Selection:
@@ -74,6 +75,8 @@ class Selection:
         before = True if self.until_ns is None else col("start_ns") < self.until_ns
         chosen = col("service") == self.service if self.service else col("service").ne_missing(self.other_than)
         chosen &= col("run_id").is_null() | self.with_tests
+        if self.outlived:
+            chosen &= ~col("session_key").is_in(self.outlived)
         return (col("item") == "session") & after & before & chosen & (col("batch") > self.after_batch)
 
 
