@@ -195,7 +195,7 @@ def _plain(problem: Any) -> str:
     given, message = problem["input"], message.replace("Input should", "should")
     if any(re.search("url|header|key|command|^run$", key) for key in problem["loc"] if isinstance(key, str)):
         return f"{message}."
-    nouns: dict[type, str] = {dict: "a mapping", list: "a list"}
+    nouns: dict[object, str] = {dict: "a mapping", list: "a list"}
     return f"{message}, not {nouns.get(type(given)) or _discreet(repr(given))[:80]}."
 
 

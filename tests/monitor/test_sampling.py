@@ -215,16 +215,34 @@ AGENT = """
 """
 
 
-def test_the_agent_sends_whole_sessions_that_nest_with_a_check_s_sample(tmp_path):
+def import_from(script, tmp_path):
     listener = Listener()
     try:
-        run_script(tmp_path / "agent.py", AGENT, default_port=listener.port)
+        run_script(tmp_path / "agent.py", script, default_port=listener.port)
     finally:
         listener.close()
     Path("sent").mkdir()
     for number, sent in enumerate(listener.requests):
         Path(f"sent/{number}.pb").write_bytes(sent["bytes"])
     spanvet.import_files("sent")
+    return listener
+
+
+def test_the_agent_does_not_draw_again_what_was_drawn_by_trace(tmp_path):
+    script = """
+        from opentelemetry import trace
+        spanvet.init(service="shop", sample="25%", trace_openai=False)
+        for number in range(1, 41):
+            caller = trace.SpanContext(number, 1, True, trace.TraceFlags(1), trace.TraceState([("ot", "th:8")]))
+            with trace.use_span(trace.NonRecordingSpan(caller)), spanvet.session(f"s{number}"):
+                spanvet.agent(str)("Hello")
+    """
+    import_from(script, tmp_path)
+    assert sql("SELECT weight, count(*) FROM traces GROUP BY ALL") == [(2, 40)]
+
+
+def test_the_agent_sends_whole_sessions_that_nest_with_a_check_s_sample(tmp_path):
+    listener = import_from(AGENT, tmp_path)
     named = sql("SELECT session_id, turns, weight, complete FROM sessions WHERE session_id LIKE 's%'")
     assert set(named) == {(name, 2, 4, True) for name in drawn(0.25)}
     lone = sql("SELECT weight FROM sessions WHERE session_id NOT LIKE 's%'")

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext
 
 from spanvet import marks
-from spanvet.sampling import SCALE, randomness, threshold
+from spanvet.sampling import randomness, threshold
 from spanvet.sdk._record import CONVERSATION_ID, Outgoing
 
 _SESSION_KEYS = (CONVERSATION_ID, "session.id")
@@ -48,7 +48,7 @@ class SessionSampler:
         named = (str(attributes[key]) for key in _SESSION_KEYS if attributes.get(key, "") != "")
         if name := session_id or next(named, None):
             with self._lock:
-                self._decide(span.context.trace_id, name, share)
+                self._decide(span.context, name, share)
 
     def drops(self, trace_id: int) -> bool:
         return (trace := self._traces.get(trace_id)) is not None and trace.is_dropped
@@ -60,7 +60,7 @@ class SessionSampler:
             trace.waiting.append(span)
             self._waiting += 1
             if span.parent is None:  # it is a session of its own
-                self._decide(span.context.trace_id, f"{span.context.trace_id:032x}", share)
+                self._decide(span.context, f"{span.context.trace_id:032x}", share)
             elif span.parent.is_remote or self._waiting > _MAX_WAITING_SPANS:
                 trace.is_decided = True  # its session may be one that is kept
             found = self._release(trace) if trace.is_decided else []
@@ -73,10 +73,12 @@ class SessionSampler:
         self._traces.move_to_end(trace_id)
         return trace
 
-    def _decide(self, trace_id: int, session_id: str, share: float) -> None:
-        trace = self._trace(trace_id)
-        if marks.run_of(trace_id, session_id):
-            trace.is_decided = True  # a test run needs every span
+    def _decide(self, context: SpanContext, session_id: str, share: float) -> None:
+        trace, earlier = self._trace(context.trace_id), _fields(context)
+        # One threshold could not tell a check's sample which part of the chance shares its draw.
+        is_drawn_by_trace = _threshold(earlier) and earlier.get("rv") != f"{randomness(session_id):014x}"
+        if is_drawn_by_trace or marks.run_of(context.trace_id, session_id):  # a test run needs every span
+            trace.is_decided = True
         elif not trace.is_decided:
             trace.is_decided, trace.random, trace.threshold = True, randomness(session_id), threshold(share)
 
@@ -91,19 +93,21 @@ class SessionSampler:
         return spans
 
 
-def _marked(context: SpanContext, random: int, least: int) -> SpanContext:
-    """With the chance of this stage and of any sampler before it."""
-    entry = context.trace_state.get("ot") or ""
-    fields = dict(part.split(":", 1) for part in entry.split(";") if ":" in part)
+def _fields(context: SpanContext) -> dict[str, str]:
+    return dict(part.split(":", 1) for part in (context.trace_state.get("ot") or "").split(";") if ":" in part)
+
+
+def _threshold(fields: dict[str, str]) -> int:
     try:
-        before = int(fields.get("th", "")[:14].ljust(14, "0"), 16)
+        return int(fields.get("th", "")[:14].ljust(14, "0"), 16)
     except ValueError:
-        before = 0
-    if before and fields.get("rv") != f"{random:014x}":
-        least = SCALE - max(1, (SCALE - before) * (SCALE - least) // SCALE)  # it drew by trace, apart from us
-    else:
-        least, fields["rv"] = max(least, before), f"{random:014x}"
-    fields["th"] = f"{least:014x}".rstrip("0") or "0"
+        return 0
+
+
+def _marked(context: SpanContext, random: int, least: int) -> SpanContext:
+    """With the chance of this stage, or of an earlier one with the same draw if that is smaller."""
+    fields = _fields(context)
+    fields |= {"rv": f"{random:014x}", "th": f"{max(least, _threshold(fields)):014x}".rstrip("0") or "0"}
     entry = ";".join(f"{key}:{value}" for key, value in fields.items())
     state = context.trace_state.delete("ot") if "ot" in context.trace_state else context.trace_state
     return SpanContext(
