@@ -235,7 +235,7 @@ def test_the_agent_does_not_draw_again_what_was_drawn_by_trace(tmp_path):
         for number in range(1, 41):
             caller = trace.SpanContext(number, 1, True, trace.TraceFlags(1), trace.TraceState([("ot", "th:8")]))
             with trace.use_span(trace.NonRecordingSpan(caller)), spanvet.session(f"s{number}"):
-                spanvet.agent(str)("Hello")
+                spanvet.agent(lambda message: "Done.")("Hello")
     """
     import_from(script, tmp_path)
     assert sql("SELECT weight, count(*) FROM traces GROUP BY ALL") == [(2, 40)]
