@@ -44,6 +44,8 @@ from spanvet.runs.rows import SUFFIXES, as_sheet
 from spanvet.sampling import parse_share
 from spanvet.sessions import catch_up
 from spanvet.store import Store
+from spanvet.store.banned import holding_off_forget
+from spanvet.store.removal import outlived
 from spanvet.wording import some
 
 if TYPE_CHECKING:
@@ -285,7 +287,8 @@ class Labels:
             wanted = parse_share(width)
         except SpanvetError:
             raise SpanvetError(f"{width!r} is no width of an interval. Write one such as 10%.") from None
-        selection = without_demo(engine.Selection.between(since, until, service=service), items)
+        selection = engine.Selection.between(since, until, service=service, outlived=outlived(self._store))
+        selection = without_demo(selection, items)
         if known:
             correction.keep_up(self._store, items, [known])
             if judge and self._store.writable:
@@ -301,7 +304,7 @@ class Labels:
             raise SpanvetError("This needs a model. Name one in the config, such as\n  judge: {model: gpt-5-mini}")
         meter = Meter(self._config.model_dump(include={"prices"})["prices"], least_cap([model]))
         try:
-            with Chat(model, meter, self._store.cache) as chat:
+            with holding_off_forget(self._store, "notes"), Chat(model, meter, self._store.cache) as chat:
                 yield chat
         except EndpointError as error:
             raise SpanvetError(f"No answer from {model.model}: {error}.") from None

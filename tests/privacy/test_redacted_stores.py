@@ -106,6 +106,9 @@ def test_the_rules_hold_from_another_folder_and_go_only_by_a_reset(tmp_path, mon
 
 def test_trying_rules_keeps_none():
     configure("redact: {patterns: '.'}")
+    assert cli("redact", "a").stdout.startswith("[text:h") and not Path(".spanvet").exists()
+    assert "There is no store" in cli("redact", "--store", "typo").stderr
+    Path(".spanvet").mkdir()
     assert cli("redact", "a").stdout.startswith("[text:h")
     configure("")
     assert not redaction().rules

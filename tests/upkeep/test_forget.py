@@ -180,11 +180,13 @@ def test_a_forget_that_was_cut_short_is_finished(dies_at, monkeypatch):
     assert not holding(SECRET) and not holding("doomed") and sessions() == ["other"]
 
 
-def test_a_command_that_is_scoring_it_does_not_write_it_back():
+@pytest.mark.parametrize("command", [["eval"], ["calibrate", "quoting"]])
+def test_a_command_that_is_scoring_it_does_not_write_it_back(command):
     configure()
     load(turn("doomed", SECRET))
+    spanvet.Labels(labeller="ann").add("doomed", "fail", check="quoting")
     Path("hold").touch()
-    (scoring := threading.Thread(target=cli, args=["eval"])).start()
+    (scoring := threading.Thread(target=cli, args=command)).start()
     eventually(Path("began").exists)
     (forgetting := threading.Thread(target=spanvet.forget, args=["doomed"])).start()
     eventually(lambda: not Store().items().refresh().files)

@@ -9,7 +9,9 @@ from spanvet import config
 from spanvet.labels import records
 from spanvet.store import Store
 from spanvet.upkeep import unattended_round
-from support import START_NS, cli, load, request, sql, turn
+from spanvet.web.selection import Filter
+from spanvet.web.snapshot import Reader
+from support import START_NS, Call, cli, load, request, sql, turn
 from upkeep.kit import LOOKUP, give_thumb, load_logs, pass_days, sessions
 
 DAY_MS = 86_400_000
@@ -73,6 +75,22 @@ def test_what_is_in_use_is_spared_and_left_out_of_drift(monkeypatch):
     }
     assert sessions() == ["baseline", "example", "labelled", "made", "named", "queued"]
     assert spanvet.drift(score=False).sessions == 1
+
+
+def test_what_was_spared_is_in_no_rate_and_can_still_be_found(monkeypatch):
+    def listed(**query):
+        return sorted(Filter.of(query).sessions(reader.read(settings))["session_id"])
+
+    load(turn("labelled") + turn("plain"))
+    spanvet.Labels(labeller="ann").add("labelled", "fail")
+    configure(retention="30d")
+    pass_days(monkeypatch, 31)
+    load(turn("new", calls=[Call("get_order", {})]))
+    assert spanvet.evaluate().checks[0].rate.value == pytest.approx(1 / 3)
+    spanvet.run_upkeep()
+    assert spanvet.evaluate().checks[0].rate.value == 1
+    reader, settings = Reader(Store()), config.Config()
+    assert (listed(), listed(label="fail"), listed(traffic="all")) == (["new"], ["labelled"], ["labelled", "new"])
 
 
 def test_a_thumb_stays_with_its_session_when_another_service_has_one_of_that_id(monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 from spanvet.api.stores import PathLike
 from spanvet.errors import SpanvetError
 from spanvet.ingest.redaction.rules import Rules, keep, kept_by, texts_of
-from spanvet.store import Store
+from spanvet.store.folder import NoStore, Store
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,13 @@ def redaction(
     if reset and text is not None:
         raise SpanvetError("Either reset the rules or try them on a text.")
     path = Path(config or "spanvet.yaml")
-    own, opened = rules_in(path) if config or path.exists() else Rules(), Store(store, create=not reset)
+    own = rules_in(path) if config or path.exists() else Rules()
+    try:
+        opened = Store(store)
+    except NoStore:
+        if store or reset:
+            raise
+        return Redaction(own, Rules(), text and texts_of(own, b"").text(text))
     if text is None:
         if reset and not opened.writable:
             raise SpanvetError(f"The rules cannot be reset: {opened.path} is read-only here.")

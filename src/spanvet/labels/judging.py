@@ -17,6 +17,7 @@ from spanvet.ingest.redaction import kept_by
 from spanvet.labels import subjects, verdicts
 from spanvet.spending import CapReachedError
 from spanvet.store import Store
+from spanvet.store.banned import holding_off_forget
 from spanvet.store.table import Table
 from spanvet.wording import dollars
 
@@ -53,10 +54,11 @@ def _judge(store: Store, items: Table, check: Check, due: pl.DataFrame, panel: P
         trace_id=pl.when(pl.lit(check.level != "session")).then("trace_id")
     )
     for start in range(0, len(keys), _SESSIONS_AT_ONCE):
-        stored = subjects.of_sessions(items, keys.slice(start, _SESSIONS_AT_ONCE)).collect().lazy()
-        evaluation = Evaluation(
-            stored, [check], panel=panel, cache=store.cache, redaction=kept_by(store), only=due.select(place)
-        )
-        found = evaluation.of_all().join(due, on=place, nulls_equal=True)
-        if not panel.is_dry:
-            verdicts.keep(store, found)
+        with holding_off_forget(store, check.version):
+            stored = subjects.of_sessions(items.refresh(), keys.slice(start, _SESSIONS_AT_ONCE)).collect().lazy()
+            evaluation = Evaluation(
+                stored, [check], panel=panel, cache=store.cache, redaction=kept_by(store), only=due.select(place)
+            )
+            found = evaluation.of_all().join(due, on=place, nulls_equal=True)
+            if not panel.is_dry:
+                verdicts.keep(store, found)

@@ -26,6 +26,7 @@ from spanvet.monitor.report import STATES, Alarm, Metric, ObjectiveAlert, Report
 from spanvet.monitor.settings import Drift, Objective
 from spanvet.stats.changes import Rules
 from spanvet.store import Store
+from spanvet.store.removal import outlived
 from spanvet.store.table import Table
 from spanvet.times import from_ns, to_ns
 from spanvet.wording import counted
@@ -60,8 +61,7 @@ def _build(store: Store, items: Table, job: Job) -> Report:
     settings = job.settings
     attributes = [*(settings.release_attributes or []), *(settings.attributes or [])]
     sessions = metrics.read_sessions(items, job.selection, attributes)
-    # What retention spared of a period is no fair sample of it.
-    sessions = sessions.filter(~col("session_key").is_in(store.read_state("retention").get("outlived", [])))
+    sessions = sessions.filter(~col("session_key").is_in(outlived(store)))
     found_count, sessions = len(sessions), sessions.filter(is_well_dated(sessions["end_ns"])).drop("start_ns")
     misdated = found_count - len(sessions)
     # The spans' clock may be ahead of ours.

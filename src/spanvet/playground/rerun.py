@@ -25,6 +25,7 @@ from spanvet.sessions import assemble, traces
 from spanvet.sessions.cost import Prices
 from spanvet.spending import Bill, Usage
 from spanvet.store import Store
+from spanvet.store.banned import holding_off_forget
 
 col = pl.col
 _USUAL_REPLY_TOKENS = 300
@@ -120,7 +121,8 @@ class Rerun:
         tools: dict[str, Any] = {"tools": self.call.tools} if self.call.tools else {}
         settings = {"temperature": self.call.temperature, "parameters": self.model.parameters | tools}
         capped = [model for model in (self.model, *require_models(self.checks)) if isinstance(model, JudgeModel)]
-        with closing(Panel(self.store, least_cap(capped))) as panel:
+        held = holding_off_forget(self.store, self.call.step["session_key"])
+        with held, closing(Panel(self.store, least_cap(capped))) as panel:
             before = self._scored(self.call.answer, panel, is_new=False)
             with Chat(self.model.model_copy(update=settings), panel.meter) as caller:
                 answer = _answered(caller, self.prompt)

@@ -26,6 +26,7 @@ from spanvet.spending import Bill, CapReachedError
 from spanvet.stats.agreement import Agreement, agreement
 from spanvet.stats.rates import Rate
 from spanvet.store import Store, by_session
+from spanvet.store.banned import holding_off_forget
 from spanvet.wording import some
 
 col = pl.col
@@ -116,9 +117,9 @@ def estimate(store: Store, checks: Sequence[Check], keys: Sequence[int]) -> Bill
 
 def try_checks(store: Store, checks: Sequence[Check], keys: Sequence[int]) -> Outcome:
     """`keys` come from `choose`. The judges' answers go to the cache, so a later `eval` does not pay for them again."""
-    items, models = _items(store, keys), require_models(checks)
-    with closing(Panel(store, least_cap(models))) as panel:
-        found = scores(store, items, checks, panel)
+    models, version = require_models(checks), max((check.version for check in checks), default="")
+    with holding_off_forget(store, version), closing(Panel(store, least_cap(models))) as panel:
+        found = scores(store, items := _items(store, keys), checks, panel)
     labels = records.standing(store)
     tried = [_tried(store, items, check, found.filter(check_name=check.name), labels) for check in checks]
     return Outcome(tried, panel.meter.bill if models else None)

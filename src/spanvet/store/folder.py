@@ -27,6 +27,10 @@ _KEPT_TABLES = ("spans", "logs", "scores", "runs", "trials", "labels", "queued",
 _HARMLESS = {"lost+found", "journal", "tables", "_clock"}
 
 
+class NoStore(SpanvetError):
+    """Nothing is at that place yet."""
+
+
 class Store:
     """An open store. Threads need one each; any number of threads and processes may share the folder."""
 
@@ -52,7 +56,7 @@ class Store:
         if not self.folder.has("format.json"):
             is_empty_folder = isinstance(self.path, Path) and self.path.is_dir() and not any(self.path.iterdir())
             if not create and not is_empty_folder:
-                raise SpanvetError(
+                raise NoStore(
                     f"There is no store at {self.path}. Name one with --store, "
                     "or start one with `spanvet serve` or `spanvet import`."
                 )

@@ -139,6 +139,8 @@ class Filter:
             found.append(col("service") == service)
         elif data.left_out and not traffic and not run:
             found.append(col("service") != data.left_out)
+        if data.outlived and not self.is_of_cases and not any(map(self.get, ("traffic", "label", "mode", "q"))):
+            found.append(~col("session_key").is_in(data.outlived))
         found += [time >= since] if since is not None else []
         found += [time < until] if until is not None else []
         found += [_HAS[has]] if (has := self.get("has")) else []

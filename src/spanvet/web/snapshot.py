@@ -22,6 +22,7 @@ from spanvet.runs.results import STATUSES as WORST_FIRST
 from spanvet.store import Store
 from spanvet.store.by_session import scan_paths
 from spanvet.store.files import Address
+from spanvet.store.removal import outlived
 from spanvet.store.table import Table
 
 col = pl.col
@@ -59,6 +60,7 @@ class Snapshot:
     case_verdicts: pl.DataFrame
     labels: pl.DataFrame
     checks: list[Known]
+    outlived: tuple[int, ...]  # the sessions that retention spared, which are in no rate
     spans: int  # that are stored
     behind_since: float | None  # if some of them are in no session yet: when the sessions were published
     checked_at: float  # when the store was last seen to be in this state
@@ -164,10 +166,11 @@ class Reader:
         if set(items.schema.names) - set(scan_paths(items.empty_file).collect_schema()):
             items = store.items("none").refresh()  # another release derived it, and it is about to be replaced
         scores, spans = store.scores.refresh(), store.spans.refresh()
-        state, merged = (items.folder.name, items.version, scores.version, id(config)), modes.merges(store)
+        spared, merged = outlived(store), modes.merges(store)
+        state = items.folder.name, items.version, scores.version, id(config), spared
         labelled = store.labels.refresh().version, merged
         if self._last is None or self._last[0] != state:
-            self._last = state, None, self._snapshot(items, scores, config)
+            self._last = state, None, self._snapshot(items, scores, config, spared)
         snapshot = self._last[2]
         if self._last[1] != labelled:
             labels = _labels(store, snapshot).with_columns(modes.renamed(merged))
@@ -178,7 +181,7 @@ class Reader:
         snapshot.spans, snapshot.checked_at = sum(file.rows for file in spans.files), now
         return snapshot
 
-    def _snapshot(self, items: Table, scores: Table, config: Config) -> Snapshot:
+    def _snapshot(self, items: Table, scores: Table, config: Config, spared: tuple[int, ...]) -> Snapshot:
         self._sessions = _updated(self._sessions, items, _sessions_in)
         self._scores = _updated(self._scores, scores, _scores_in)
         sessions, traces = (pl.concat(parts) for parts in zip(*self._sessions.values(), strict=True))
@@ -203,6 +206,7 @@ class Reader:
             case_verdicts=of_cases.filter(is_standing).select(col("now").alias("fingerprint"), "check_name", "status"),
             labels=pl.DataFrame(),
             checks=list(checks.values()),
+            outlived=spared,
             spans=0,
             behind_since=None,
             checked_at=0,

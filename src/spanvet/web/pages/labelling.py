@@ -200,7 +200,8 @@ def findings(visit: Visit) -> Response:
         version = next((check.version for check in data.checks if check.name == name), None)
         items, found = store.items().refresh(), None
         if has_agreement and is_whole:
-            request = calibration.Request(name, version, (), None, WIDTH, Selection(other_than=data.left_out))
+            among = Selection(other_than=data.left_out, outlived=data.outlived)
+            request = calibration.Request(name, version, (), None, WIDTH, among)
             found = calibration.calibrate(store, items, request)
         return {"analysis": modes.analyse(store, items, name), "calibration": found}
 
@@ -217,7 +218,7 @@ def corrected(visit: Visit) -> Response:
     data, wanted = visit.data, Filter.of(visit.query)
     if (check := next((check for check in data.checks if check.name == wanted.get("check")), None)) is None:
         raise NotFound(f"There is no check {wanted.get('check')!r}.")
-    among = Selection(*wanted.window, service=wanted.get("service"), other_than=data.left_out)
+    among = Selection(*wanted.window, service=wanted.get("service"), other_than=data.left_out, outlived=data.outlived)
     with _desk(visit, "agreement") as desk:
         found = data.remember(
             ("corrected", check, among, visit.store.judged.changed_at()),
