@@ -65,6 +65,7 @@ class Receiver:
         self._state, self._probing, self._next_in_line = threading.Lock(), threading.Lock(), threading.Lock()
         self._shares = threading.Semaphore(_SHARES)
         self.blind_reads = threading.Semaphore(_BLIND_READS)
+        self._decoding = threading.Lock()  # it needs the interpreter's lock, which threads lose time passing round
         self._wake = threading.Event()
         self._stopping = False
         self._in_flight = self._undrained = 0
@@ -142,7 +143,8 @@ class Receiver:
             decoded = decode_json(signal, parse(body or b"{}"), limits)
         else:
             census.check_protobuf(signal, body)
-            decoded = decode(signal, body, limits=limits)
+            with self._decoding:
+                decoded = decode(signal, body, limits=limits)
         del body
         if decoded.rows.num_rows:
             self._journal(signal, decoded.rows)
