@@ -93,7 +93,7 @@ def commands(bench, size, folder):
     yield "`case`", ran(["case", one], lambda case: case["id"])
     yield "`doctor`", ran(["doctor"], lambda found: found["services"][0]["spans"] == truth["spans"])
     yield "`eval` with nothing new", score(folder, truth, new_sessions=0)
-    yield "`suggest`", ran(["suggest"], lambda found: found["sessions"] == count)
+    yield "`suggest`", ran(["suggest"], lambda found: found["sessions"] == min(count, 20_000))
     yield "`drift`", ran(["drift"], lambda report: report["sessions"] == count, statuses=(0, 1))
     (folder / "alerts.yaml").write_text(f"{TEN_CHECKS}alerts: [{{type: command, run: ['true']}}]")
     yield "`alerts`", ran(["alerts", "--config", "alerts.yaml"], lambda done: done["verdict"], statuses=(0, 1))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from spanvet.stats.rates import clustered, wilson
-from support import Call, cli, load, request, sql, turn
+from support import Call, cli, load, request, sql, turn, verdicts
 
 LOOKUP = "{name: lookup, type: tool_called, tool: get_order}"
 
@@ -178,3 +178,18 @@ def test_intervals_cover_the_true_rate_when_a_session_s_turns_agree(sessions):
         rate = clustered(passed=passed, decided=decided, pp=pp, pd=pd, dd=dd, most=decided**2 / squares)
         covered += rate.low <= 0.8 <= rate.high
     assert covered >= 930
+
+
+def test_a_later_pass_looks_only_at_the_sessions_that_changed(monkeypatch):
+    from spanvet.checks.scoring import Scorer
+
+    check, looked_at, score = {"type": "tool_called", "tool": "get_order"}, [], Scorer.score
+    load(turn("first"), turn("second"))
+    verdicts(check)
+    monkeypatch.setattr(
+        Scorer, "score", lambda self, rows, *more: looked_at.append(len(rows)) or score(self, rows, *more)
+    )
+    verdicts(check)
+    load(turn("third"))
+    assert len(verdicts(check)) == 3
+    assert looked_at == [1]

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -203,12 +203,8 @@ class _Pass:
         self._cheap = [check for check in job.checks if check.is_cheap()]
         self._mode = f"{'once' if job.idle_batch is None else 'idle'}{'-retry' * job.retries_errors}"
         suspects = [check.version for check in self._cheap] if self._sample and self._sample.suspicious else []
-        self._key = [
-            listing.table.folder.name,
-            *astuple(replace(job.selection, since_ns=None)),
-            repr(self._sample),
-            *suspects,
-        ]
+        picked = repr(replace(job.selection, since_ns=None))
+        self._key = [listing.table.folder.name, picked, repr(self._sample), *suspects]  # as JSON gives it back
         self._is_idle = pl.lit(True) if job.idle_batch is None else (col("batch") <= job.idle_batch) | col("ended")
         self._is_ready = job.selection.in_window() & self._is_idle
         self._days: dict[str, int | None] = {}  # under a cap: the batch at which each was closed

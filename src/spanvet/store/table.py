@@ -64,7 +64,7 @@ class Table:
         self._indexes: dict[str, KeyIndex] = {}
         self._unpacked: dict[str, int] = {}
         self.files: list[DataFile] = []
-        self._listed, self._refreshed = -1, time.time()
+        self._listed, self._checkpointed, self._refreshed = -1, -1, time.time()
 
     @cached_property
     def lock(self) -> Lock:
@@ -264,6 +264,9 @@ class Table:
         """Deletes the files that were replaced, or left by a crash, more than the grace period ago."""
         with self.lock:
             self.refresh()._delta.vacuum(GRACE_HOURS, dry_run=False, enforce_retention_duration=False, full=True)
+            if self._checkpointed != self.refresh().version:  # a reader then replays no commits
+                self._delta.create_checkpoint()
+                self._checkpointed = self.version
             self._delta.cleanup_metadata()
 
     def purge(self) -> None:
