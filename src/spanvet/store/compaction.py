@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from deltalake import DeltaTable
-
 from spanvet.store.received import BATCH_BYTES
-from spanvet.store.table import DataFile, Table, storage_options
+from spanvet.store.table import DataFile, Table
 
 _LEAST_FILES = 8  # in a run that may still grow, so that a row is not rewritten for each file that follows it
 _MOST_FILES = 1000
@@ -23,8 +21,7 @@ def compact(table: Table, *, thorough: bool = False) -> int:
                     table.commit([table.read(run)], run)
                     fewer += len(run) - 1
     if fewer:
-        with table.lock:  # readers then replay none of the commits that led here
-            DeltaTable(table.folder.address, storage_options=storage_options(table.folder.address)).create_checkpoint()
+        table.checkpoint()
     return fewer
 
 

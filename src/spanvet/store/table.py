@@ -64,7 +64,7 @@ class Table:
         self._indexes: dict[str, KeyIndex] = {}
         self._unpacked: dict[str, int] = {}
         self.files: list[DataFile] = []
-        self._listed, self._checkpointed, self._refreshed = -1, -1, time.time()
+        self._listed, self._refreshed = -1, time.time()
 
     @cached_property
     def lock(self) -> Lock:
@@ -260,13 +260,15 @@ class Table:
             index.add(name, _keys(rows, column))
         return DataFile(name, self.folder.locate(name), rows.num_rows, data.size, time.time(), *parquet.ranges(rows))
 
+    def checkpoint(self) -> None:
+        """Readers then replay none of the commits that led here."""
+        with self.lock:
+            self.refresh()._delta.create_checkpoint()
+
     def vacuum(self) -> None:
         """Deletes the files that were replaced, or left by a crash, more than the grace period ago."""
         with self.lock:
             self.refresh()._delta.vacuum(GRACE_HOURS, dry_run=False, enforce_retention_duration=False, full=True)
-            if self._checkpointed != self.refresh().version:  # a reader then replays no commits
-                self._delta.create_checkpoint()
-                self._checkpointed = self.version
             self._delta.cleanup_metadata()
 
     def purge(self) -> None:
