@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from spanvet import Labels
+from spanvet import Labels, forget
 from spanvet.ingest.server import Server
 from spanvet.labels import feedback
 from spanvet.store import Store
@@ -26,6 +26,13 @@ def post(port, body, **headers):
         sent = body if isinstance(body, str) else json.dumps(body)
         connection.request("POST", "/v1/feedback", sent, {"Content-Type": "application/json", **headers})
         return connection.getresponse().status
+
+
+def test_forgetting_a_user_spares_anonymous_thumbs(port):
+    load(turn("theirs", attributes={"user.id": "user"}), turn("other"))
+    assert post(port, {"thumb": "up", "session_id": "other"}) == 200
+    forget(users="user")
+    assert sql("SELECT session_id FROM sessions") == sql("SELECT session_id FROM labels") == [("other",)]
 
 
 def test_thumbs_come_before_their_spans_and_feed_no_estimate(port):
@@ -79,7 +86,7 @@ print({"polars", "pyarrow", "numpy", "pydantic"} & set(sys.modules))
     assert done.stdout == "set()\n" and "not 'sideways'" in done.stderr and "name a session" in done.stderr
     assert sql("SELECT service, session_id, trace_id, verdict, note, labeller FROM labels ORDER BY labelled_at") == [
         ("shop", "chat-1", None, "fail", "Wrong", "7"),
-        ("shop", None, f"{255:032x}", "pass", None, "user"),
+        ("shop", None, f"{255:032x}", "pass", None, ""),
     ]
 
 

@@ -127,5 +127,5 @@ def _record(thumb: Any) -> dict[str, Any]:
         "service": service,
         "verdict": verdict,
         "note": records.text_of("comment", thumb.get("comment"), records.MAX_NOTE),
-        "labeller": user or "user",
+        "labeller": user or "",  # no user's id, so that forgetting one spares it
     }
