@@ -146,7 +146,10 @@ def find(table: Table, wanted: str, service: str | None = None) -> Session:
     traces = traces.filter(col("service") == service) if service else traces
     found = traces.select("session_key", "service").unique().collect()
     if found.is_empty():
-        raise SpanvetError(f"No session or trace has the id {wanted!r}. `spanvet sql 'FROM sessions'` lists them.")
+        whose = f" of {service}" if service else ""
+        raise SpanvetError(
+            f"No session or trace{whose} has the id {wanted!r}. `spanvet sql 'FROM sessions'` lists them."
+        )
     if len(found) > 1:
         raise SpanvetError(
             f"Several services have a session {wanted!r}: {', '.join(sorted(found['service']))}. "
