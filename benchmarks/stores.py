@@ -25,6 +25,7 @@ from benchmarks.harness import (
     post_all,
     send_all,
     timed,
+    wait_until,
     workload,
 )
 from benchmarks.traffic import DAY_NS, START_NS, Copies, as_json
@@ -81,9 +82,9 @@ def count_rows(folder, truth):
     return ran
 
 
-def score(folder, truth, new_sessions):
+def score(folder, truth, new_sessions, **options):
     """Runs `eval`. Every session must then have ten scores, and those with planted faults must fail."""
-    ran = command(folder, "eval")
+    ran = command(folder, "eval", **options)
     counts = {check["name"]: check["counts"] for check in ran.output["checks"]}
     expect(ran.output["sessions_scored"], new_sessions, "sessions scored")
     expect([sum(of.values()) - of["error"] for of in counts.values()], [truth["sessions"]] * 10, "scores")
@@ -93,10 +94,11 @@ def score(folder, truth, new_sessions):
 
 
 @contextlib.contextmanager
-def serving(folder):
+def serving(folder, **options):
     """Yields the process, with its `ports` and its `ready_seconds`."""
     ports = {"http": free_port(), "grpc": free_port()}
-    with Watched(SPANVET, "serve", "--http-port", ports["http"], "--grpc-port", ports["grpc"], cwd=folder) as server:
+    words = ["serve", "--http-port", ports["http"], "--grpc-port", ports["grpc"]]
+    with Watched(SPANVET, *words, cwd=folder, **options) as server:
         server.ports, server.ready_seconds = ports, server.wait_for(ports["http"], "/healthz")
         yield server
 
@@ -130,6 +132,20 @@ def ingest(folder, transport, bodies, spans):
         send(server, transport, bodies)
         expect(stored() - before, spans, "new spans")
         return spans / (time.perf_counter() - began), server.peak_mb
+
+
+def seconds_until_scored(server, store, bodies):
+    """From the first request until the worker has scored the last session."""
+
+    def is_scored():
+        reached = [state.get("reached", 0) for state in store.read_state("continuous").values()]
+        return store.journal.is_empty() and min(reached, default=0) >= store.spans.refresh().last_batch()
+
+    os.sync()
+    began = time.perf_counter()
+    post_all(server.ports["http"], bodies)
+    wait_until(is_scored, "scoring")
+    return time.perf_counter() - began
 
 
 class Bench:

@@ -1,15 +1,14 @@
 """The first table: spanvet beside its peers and its targets."""
 
 import json
-import os
 import time
 from collections import defaultdict
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks import decorators, peers
-from benchmarks.harness import SPANVET, TEN_CHECKS, cached, expect, median_of, post_all, timed, wait_until, workload
-from benchmarks.stores import TRANSPORTS, command, count_rows, ingest, score, serving, times
+from benchmarks.harness import SPANVET, TEN_CHECKS, cached, expect, median_of, timed, workload
+from benchmarks.stores import TRANSPORTS, command, count_rows, ingest, score, seconds_until_scored, serving, times
 from benchmarks.traffic import (
     DAY_NS,
     SESSION_KEY,
@@ -62,17 +61,7 @@ def kept_up(bench):
     (folder / "spanvet.yaml").write_text(f"{TEN_CHECKS}idle: 1s\n")
     bodies = bench.copies.month(10)
     with serving(folder) as server:
-        store = Store(folder / ".spanvet")
-
-        def is_scored():
-            reached = [state.get("reached", 0) for state in store.read_state("continuous").values()]
-            return store.journal.is_empty() and min(reached, default=0) >= store.spans.refresh().last_batch()
-
-        os.sync()
-        began = time.perf_counter()
-        post_all(server.ports["http"], bodies)
-        wait_until(is_scored, "scoring")
-        ours = truth["spans"] / (time.perf_counter() - began), server.peak_mb
+        ours = truth["spans"] / seconds_until_scored(server, Store(folder / ".spanvet"), bodies), server.peak_mb
     score(folder, truth, new_sessions=0)
     count_rows(folder, truth)
     measure = f"Ingest of {truth['spans']:,} spans, until sessions are rebuilt and ten checks scored"
