@@ -14,7 +14,7 @@ from spanvet.checks import Checks
 from spanvet.checks.budget import Duration
 from spanvet.checks.custom import checks_in
 from spanvet.checks.judges import JudgeModel
-from spanvet.documents import Settings, folder_of, mistake, not_among, read_yaml, spelled
+from spanvet.documents import Settings, as_list, folder_of, mistake, not_among, read_yaml, spelled
 from spanvet.embeddings import Embeddings
 from spanvet.ingest.redaction import follow
 from spanvet.ingest.redaction.settings import Redact
@@ -100,7 +100,7 @@ class Config(Settings):
     @field_validator("alerts", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [] if value is None else as_list(value)
 
     @field_validator("checks", "drift", "objectives", "gate", "prices", "attributes", mode="before")
     @classmethod

@@ -44,6 +44,11 @@ def spelled(word: Any) -> str:
     return text if text.isidentifier() else re.sub(r"[\s-]+", "_", text)
 
 
+def as_list(given: Any) -> Any:
+    """For a setting that takes one value or several."""
+    return given if isinstance(given, list | tuple) else [given]
+
+
 def mistake(text: str, place: str | int) -> ValidationError:
     """An error to raise from a validator, about the key or the list element `place` of the value that it got."""
     error = PydanticCustomError("choice", "{text}", {"text": text})

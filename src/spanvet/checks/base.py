@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, Val
 from spanvet.checks.sample import SampleOrRate
 from spanvet.checks.scope import Kind, Level, Scope, attribute, named
 from spanvet.credentials import without_secrets
-from spanvet.documents import Settings, mistake, not_among, spelled
+from spanvet.documents import Settings, as_list, mistake, not_among, spelled
 from spanvet.errors import SpanvetError
 
 col = pl.col
@@ -42,12 +42,8 @@ def _by_type(value: Any, info: ValidationInfo) -> Any:
     return TYPES[spelled(name)].model_validate(value, context=info.context)
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 # One text or several; a field's value is always a list.
-Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str]), Field(min_length=1)]
+Texts = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str]), Field(min_length=1)]
 
 
 class Check(Settings):
@@ -159,7 +155,7 @@ class Check(Settings):
     @cached_property
     def version(self) -> str:
         """Changes with anything that could change a verdict."""
-        inner = {key for key, value in self if any(isinstance(part, Check) for part in _listed(value))}
+        inner = {key for key, value in self if any(isinstance(part, Check) for part in as_list(value))}
         settings = self.model_dump(
             mode="json", exclude={"name", "description", "sample", *inner}, exclude_defaults=True
         )

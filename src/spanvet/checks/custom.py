@@ -37,7 +37,7 @@ from spanvet.checks.base import VERDICTS
 from spanvet.checks.own import KEYS, OwnCheck
 from spanvet.checks.scope import Scope
 from spanvet.credentials import without_secrets
-from spanvet.documents import folder_of, mistake, read_text, spelled
+from spanvet.documents import as_list, folder_of, mistake, read_text, spelled
 from spanvet.errors import SpanvetError
 from spanvet.sessions.objects import Session, Step, Trace, sessions_of
 
@@ -106,7 +106,7 @@ class PythonCheck(OwnCheck):
         if level and spelled(data.setdefault("level", level)) != level:
             raise ValueError(f"{_name(function)} takes a {level.title()}, so its level cannot be {data['level']}")
         uses = data.get("uses", [])
-        data["uses"] = [folder_of(info) / name for name in (uses if isinstance(uses, list | tuple) else [uses])]
+        data["uses"] = [folder_of(info) / name for name in as_list(uses)]
         return {"name": _name(function), "description": inspect.getdoc(function), **data, "function": function}
 
     @model_validator(mode="after")

@@ -18,14 +18,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Validati
 from spanvet import credentials, personal_data
 from spanvet.checks import Check, Checks, values
 from spanvet.checks.of_cases import InTurn, by_wording, changed, with_gold
-from spanvet.documents import Settings, spelled
+from spanvet.documents import Settings, as_list, spelled
 from spanvet.errors import SpanvetError
 from spanvet.runs.dataset_cells import normalised, text
 from spanvet.runs.dataset_columns import in_full
 
 
 def _listed(given: Any) -> Any:
-    return [] if given is None else given if isinstance(given, list | tuple) else [given]
+    return [] if given is None else as_list(given)
 
 
 def _matchable(expected: dict[str, JsonValue]) -> dict[str, JsonValue]:

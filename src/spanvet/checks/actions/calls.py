@@ -16,11 +16,11 @@ from pydantic import JsonValue, ValidationError, model_validator
 from spanvet.checks import values
 from spanvet.checks.base import FAIL, PASS, UNKNOWN, Check, Texts, verdicts
 from spanvet.checks.scope import Scope, named
+from spanvet.credentials import MASK
 from spanvet.documents import Settings, mistake
 
 col = pl.col
 ArgsMatch = Literal["partial", "exact", "ignore"]
-MASKED = "[masked]"  # what the decorators record in place of a secret
 MOST_EVIDENCE = 20
 UNSURE = "the spans lack the arguments or the outcome that would tell"
 _LONG_BYTES = 10_000
@@ -50,7 +50,7 @@ def difference(matcher: values.Matcher, given: dict[str, Any] | None) -> str | N
     if given is None:
         return None
     problem = matcher(given) or ""
-    return None if MASKED in problem or values.is_open(problem) else problem
+    return None if MASK in problem or values.is_open(problem) else problem
 
 
 class ExpectedCall(Settings):

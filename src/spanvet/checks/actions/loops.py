@@ -10,9 +10,10 @@ import polars as pl
 from pydantic import Field, PositiveInt
 
 from spanvet.checks import values
-from spanvet.checks.actions.calls import MASKED, MOST_EVIDENCE, Action, evidence, times
+from spanvet.checks.actions.calls import MOST_EVIDENCE, Action, evidence, times
 from spanvet.checks.base import Texts
 from spanvet.checks.scope import Scope, named
+from spanvet.credentials import MASK
 
 col = pl.col
 _LONGEST_ROUND = 50
@@ -25,7 +26,7 @@ def _keyed(calls: pl.DataFrame, limit: int) -> pl.DataFrame:
     Arguments are read only where a subject calls one tool more than `limit` times, and spells them in several ways.
     """
     tool = ["subject", "name"]
-    text = pl.when(~col("input").str.contains(MASKED, literal=True)).then("input")
+    text = pl.when(~col("input").str.contains(MASK, literal=True)).then("input")
     calls = calls.with_columns(key=text).with_columns(
         is_varied=(pl.len().over(tool) > limit) & (col("key").n_unique().over(tool) > 1)
     )

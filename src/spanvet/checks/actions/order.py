@@ -10,7 +10,6 @@ from pydantic import field_validator
 
 from spanvet.checks import values
 from spanvet.checks.actions.calls import (
-    MASKED,
     UNSURE,
     ExpectedCall,
     OneTool,
@@ -23,6 +22,7 @@ from spanvet.checks.actions.calls import (
 )
 from spanvet.checks.base import Texts
 from spanvet.checks.scope import Scope, named
+from spanvet.credentials import MASK
 from spanvet.documents import spelled
 
 col = pl.col
@@ -153,7 +153,7 @@ class ToolRequires(OneTool):
         def key(text: str) -> str | None:
             given = arguments(text)
             found = [value for path in paths for _, value in values.at(given, path)]
-            return None if values.MISSING in found or MASKED in found else values.canonical(found)
+            return None if values.MISSING in found or MASK in found else values.canonical(found)
 
         return calls.with_columns(key=values.by_distinct(calls["input"], key) if paths else pl.lit(""))
 

@@ -13,10 +13,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from spanvet import placeholders
 from spanvet.checks import values
-from spanvet.checks.actions.calls import MASKED, UNSURE, OneTool, arguments, either, label
+from spanvet.checks.actions.calls import UNSURE, OneTool, arguments, either, label
 from spanvet.checks.base import Texts
 from spanvet.checks.scope import Scope, named
-from spanvet.documents import spelled
+from spanvet.credentials import MASK
+from spanvet.documents import as_list, spelled
 
 col = pl.col
 Source = Literal["user", "results", "instructions"]
@@ -29,7 +30,7 @@ _WORD = frozenset("abcdefghijklmnopqrstuvwxyz0123456789")
 
 
 def _sources(given: Any) -> Any:
-    return [spelled(source) for source in (given if isinstance(given, list | tuple) else [given])]
+    return [spelled(source) for source in as_list(given)]
 
 
 def _leaves(value: Any) -> Iterator[str | float]:
@@ -71,7 +72,7 @@ def _was_told(value: str | float, told: Sequence[_Told], by_ns: int) -> bool | N
         plain = value.isascii() and value.isalnum()
         spellings = [value] if plain else {value, *(json.dumps(value, ensure_ascii=a)[1:-1] for a in (True, False))}
         needles = [re.sub(rf"^{placeholders.PATTERN}$", r"\2", spelling.lower()) for spelling in spellings]
-    answer: bool | None = None if isinstance(value, str) and (MASKED in value or _UNEVEN.search(value)) else False
+    answer: bool | None = None if isinstance(value, str) and (MASK in value or _UNEVEN.search(value)) else False
     for when, text, is_sure in told:
         if when > by_ns:
             break

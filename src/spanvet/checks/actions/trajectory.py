@@ -11,7 +11,6 @@ import polars as pl
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from spanvet.checks.actions.calls import (
-    MASKED,
     MOST_EVIDENCE,
     Action,
     ArgsMatch,
@@ -23,6 +22,7 @@ from spanvet.checks.actions.calls import (
 )
 from spanvet.checks.actions.pairing import Pairing, TooManyOrders, members
 from spanvet.checks.scope import Scope, named
+from spanvet.credentials import MASK
 
 col = pl.col
 Match = Literal["exact", "in_order", "unordered", "superset", "subset"]
@@ -96,7 +96,7 @@ class _Steps:
         if compared := bits & self.with_args:
             sure &= ~compared
             if (given := arguments(text)) is not None:
-                if MASKED not in (text or ""):
+                if MASK not in (text or ""):
                     maybe &= ~compared | self._candidates(given)
                 for index in members(maybe & compared):
                     problem = difference(self.matchers[index], given)  # type: ignore[arg-type]

@@ -25,7 +25,7 @@ from spanvet.checks.facts.sources import (
 )
 from spanvet.checks.facts.workings import Ledger
 from spanvet.checks.scope import Scope, named
-from spanvet.documents import spelled
+from spanvet.documents import as_list, spelled
 
 col = pl.col
 _MENTION = {"mention": pl.String, "is_address": pl.Boolean}
@@ -40,8 +40,7 @@ _NOT_CLAIMED = (
 
 
 def _kinds(value: Any) -> Any:
-    listed = value if isinstance(value, list | tuple) else [value]
-    return [spelled(kind).replace("e_mail", "email").removesuffix("s") for kind in listed]
+    return [spelled(kind).replace("e_mail", "email").removesuffix("s") for kind in as_list(value)]
 
 
 class Grounded(Check):

@@ -21,7 +21,7 @@ from spanvet.checks.facts.promises import IN_WORDS, Promise, Reply, promises
 from spanvet.checks.facts.rulebook import Column, Compare, Named, Rulebook, figures_in, run_query
 from spanvet.checks.facts.sources import concluded, in_turn, replies_of, unrecorded
 from spanvet.checks.scope import Scope, named
-from spanvet.documents import folder_of
+from spanvet.documents import as_list, folder_of
 from spanvet.errors import SpanvetError
 from spanvet.spreadsheets import heading, read_sheet
 
@@ -34,10 +34,8 @@ Judged = tuple[bool | None, str]
 def _by_column(value: Any) -> Any:
     if isinstance(value, dict):
         return value
-    listed = value if isinstance(value, list | tuple) else [value]
-    return {
-        name: holds for one in listed for name, holds in (one if isinstance(one, dict) else {str(one): None}).items()
-    }
+    each = (one if isinstance(one, dict) else {str(one): None} for one in as_list(value))
+    return {name: holds for one in each for name, holds in one.items()}
 
 
 _Values = dict[str, str | None]

@@ -13,7 +13,7 @@ from spanvet import personal_data, placeholders
 from spanvet.checks.base import Texts
 from spanvet.checks.scope import Scope
 from spanvet.checks.text.rule import TEXT, TextRule
-from spanvet.documents import spelled
+from spanvet.documents import as_list, spelled
 from spanvet.personal_data import ALWAYS_FOUND, NOUNS, Kind
 
 col = pl.col
@@ -38,7 +38,7 @@ class NoPersonalData(TextRule):
     @field_validator("kinds", mode="before", json_schema_input_type=Kind | list[Kind])
     @classmethod
     def _in_any_case(cls, kinds: Any) -> Any:
-        return [spelled(kind) for kind in (kinds if isinstance(kinds, list | tuple) else [kinds])]
+        return [spelled(kind) for kind in as_list(kinds)]
 
     def read(self, texts: pl.DataFrame, scope: Scope) -> pl.DataFrame:
         texts = texts.with_row_index("place")

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from spanvet import personal_data, placeholders
-from spanvet.documents import Document, Settings, mistake, not_among, read_yaml, spelled
+from spanvet.documents import Document, Settings, as_list, mistake, not_among, read_yaml, spelled
 from spanvet.errors import SpanvetError
 from spanvet.ingest.redaction.rules import Rules
 
@@ -106,7 +106,7 @@ class Redact(Settings):
     @classmethod
     def _labelled(cls, value: Any) -> Any:
         labelled = []
-        for place, one in enumerate(value if isinstance(value, list | tuple) else [] if value is None else [value]):
+        for place, one in enumerate([] if value is None else as_list(value)):
             for label, pattern in one.items() if isinstance(one, dict) else [("text", one)]:
                 where = str(label) if one is value else place
                 if not re.fullmatch(placeholders.LABEL, spelled(label)) or spelled(label) in _NO_LABELS:
