@@ -7,7 +7,7 @@ import io
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ class Sheet:
     rows: list[list[Any]]
     numbers: list[int]
     counted_in: str = "row"
+    is_workbook: bool = False
 
     def has(self, name: str) -> bool:
         return heading(name) in map(heading, self.columns)
@@ -68,7 +69,9 @@ def read_sheet(path: Path, *, expected: Collection[str] = (), sheet: str | None 
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise SpanvetError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB.")
-        return _read_parquet(path) if suffix == ".parquet" else _read_workbook(path, wanted, sheet)
+        if suffix == ".parquet":
+            return _read_parquet(path)
+        return replace(_read_workbook(path, wanted, sheet), is_workbook=True)
     except OSError as error:
         raise SpanvetError(f"Cannot read {path}: {error.strerror or error}.") from error
 

@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from spanvet.checks import Reference
-from support import Call, cli, load, turn, verdicts
+from support import Call, cli, key_values, load, turn, verdicts
 
 PRICES = """Product,SKU,Price,Discount,Shipping cost
 Kettle,K-100,€39.90,10%,4.90
@@ -124,6 +124,7 @@ def test_a_tools_arguments():
         "outer key": {"sku": "K-200", "terms": {"unit_price": 39.9}},
         "product": {"sku": "X-1", "unit_price": 25},
         "no price": {"sku": "K-100"},
+        "no key": {"product_id": "K-100", "unit_price": 25},
         "unrecorded": None,
     }
     load(*(turn(name, calls=[Call("order", arguments)]) for name, arguments in calls.items()), turn("uncalled"))
@@ -138,9 +139,45 @@ def test_a_tools_arguments():
         ),
         "product": ("fail", f"{given} “X-1”, but prices.csv has no such row"),
         "no price": ("unknown", f"{given} no unit_price"),
+        "no key": ("unknown", f"{given} no SKU"),
         "unrecorded": ("unknown", f"{given} arguments that were not recorded"),
         "uncalled": ("pass", "order was not called"),
     }
+
+
+def test_an_arguments_sign_counts():
+    Path("t.csv").write_text("SKU,Change\nA,-5\n")
+    given = {"number": -5, "text": "-5", "unsigned": 5}
+    load(*(turn(name, calls=[Call("set", {"sku": "A", "change": value})]) for name, value in given.items()))
+    found = verdicts({"type": "reference", "file": "t.csv", "key": "SKU", "values": "Change", "tool": "set"})
+    assert [found[name][0] for name in given] == ["pass", "pass", "fail"]
+
+
+def test_a_plural_names_its_row():
+    Path("t.csv").write_text("Product,Price\nBattery,€4\nDress,€80\nCookies,€2\nToy,€9\n")
+    plurals = {"Batteries": 4, "A battery": 4, "Dresses": 80, "A cookie": 2, "Toys": 9}
+    expected = {f"{name}: €{price}": "pass" for name, price in plurals.items()}
+    expected |= {"Batteries cost €80.": "fail", "Dresses cost €4.": "fail"}
+    table = {"type": "reference", "file": "t.csv", "key": "Product", "values": "Price"}
+    assert outcomes(table, list(expected)) == expected
+
+
+@pytest.mark.parametrize("check", [SHOP, {"type": "grounded"}])
+def test_a_reply_that_was_cut_short_is_unknown(check):
+    replies = {"rest": "The kettle is €39.90 and the…", "figure": "The kettle is €3…"}
+    for name, reply in replies.items():
+        spans = turn(name, reply=reply, calls=[Call("get", result="39.9")])
+        spans[-2].attributes.extend(key_values({"spanvet.truncated": True}))
+        load(spans)
+    assert verdicts(check) == dict.fromkeys(replies, ("unknown", "the reply in turn 1 was cut short"))
+
+
+def test_a_querys_fractions_are_shares_unless_their_column_says_percent():
+    query = """SELECT 'Basic' AS Plan, 0.5 AS "Fee (%)", 0.5 AS Share"""
+    table = {"type": "reference", "sql": query, "key": "Plan"}
+    expected = {"Basic takes 0.5%.": "pass", "Basic takes 50%.": "fail"}
+    assert outcomes({**table, "values": "Fee (%)"}, list(expected)) == expected
+    assert verdicts({**table, "values": {"Share": "percent"}})["1"][0] == "pass"
 
 
 def test_text_and_date_columns():

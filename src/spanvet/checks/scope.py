@@ -136,6 +136,12 @@ class Scope:
         said = speakers.group_by("trace_key").agg(col("output").drop_nulls().last(), col("span_id").last())
         return turns.drop("output", "span_id").join(said, on="trace_key", maintain_order="left")
 
+    def is_cut(self, text: pl.Expr) -> pl.Expr:
+        """On `replies`: whether a part of this text may not have been recorded."""
+        in_turn = col("trace_key").is_in(self.items.filter("truncated")["trace_key"].implode())
+        suspect = pl.when(col("truncated") if self.level == "step" else in_turn).then(text)
+        return suspect.str.contains("…", literal=True).fill_null(False)
+
 
 def _turns(traces: pl.DataFrame) -> pl.DataFrame:
     """The last trace of each turn, with the start and the totals of the whole turn."""

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 import polars as pl
 
-from spanvet.checks.facts.words import CURRENCIES, MONTHS, PERCENT, RANGE, SCALES, UNITS, either
+from spanvet.checks.facts.words import CURRENCIES, LETTER_SCALES, MONTHS, PERCENT, RANGE, SCALES, UNITS, either
 
 FactKind = Literal["price", "number", "percentage", "date", "time", "id", "link", "email", "quotation"]
 MAX_COUNT = 12  # a whole number up to this, with no unit, is taken for a count or a label
@@ -46,6 +46,7 @@ _DIGITS = r"[0-9]+(?:[.,][0-9]+|['’\u00a0\u202f\u2009][0-9]{3})*"
 _SPACED = rf"(?:[0-9]{{1,3}}(?: [0-9]{{3}})+(?:[.,][0-9]{{1,2}})?{_END}|{_DIGITS})"
 _SPLITTER = f"({_SPACED})"
 _SCALE = rf"(?:{_GAP}?{either(SCALES)}{_END})"
+_PRICE_SCALE = rf"(?:{_SCALE}|{either(LETTER_SCALES)}{_END})"
 _SIGN = either(sign for sign in CURRENCIES if not (sign.isascii() and sign.isalpha()) and len(sign) < 4)
 _CODE = either(code for code in CURRENCIES if code.isascii() and code.isalpha() and len(code) < 4)
 _CURRENCY_WORD = either(word for word in CURRENCIES if word[-1].isascii() and word[-1].isalpha())
@@ -67,21 +68,22 @@ _FORMS = {
     rf"|{_END}{_MONTH}\.?(?: the)?{_GAP}{_NTH}{_END}(?:[-–]{_NTH}{_END})?{_AND_YEAR}",
     "clock": rf"{_CLOCK}:[0-5][0-9](?::[0-5][0-9](?:\.[0-9]+)?(?:Z|[+-][0-9]{{2}}:?[0-9]{{2}})?)?(?:{_MERIDIEM})?"
     rf"|{_CLOCK}(?:\.[0-5][0-9])?(?:{_MERIDIEM}|{_GAP}Uhr{_END})|{_CLOCK}{_GAP}?h{_GAP}?[0-5][0-9]{_END}",
-    "price": rf"(?:{_SIGN}|{_END}{_CODE}){_GAP}?-?{_DIGITS}{_SCALE}?"
-    rf"|{_SPACED}{_SCALE}?(?:[.,]-)?{_GAP}?{_CURRENCY_WORD}{_END}"
+    "price": rf"(?:{_SIGN}|{_END}{_CODE}){_GAP}?-?{_DIGITS}{_PRICE_SCALE}?"
+    rf"|{_SPACED}{_PRICE_SCALE}?(?:[.,]-)?{_GAP}?{_CURRENCY_WORD}{_END}"
     # In "2 $50 vouchers" the sign belongs to what follows it.
-    rf"|{_SPACED}{_SCALE}?(?:[.,]-)?{_GAP}?{_SIGN}(?:{_DIGITS})?",
+    rf"|{_SPACED}{_PRICE_SCALE}?(?:[.,]-)?{_GAP}?{_SIGN}(?:{_DIGITS})?",
     "percentage": rf"(?:{_DIGITS}{_TO})?{_DIGITS}{_GAP}?(?:%|{either(PERCENT[1:])})",
     "duration": r"[0-9]+ ?(?:hours?|hrs?|h|Stunden?|heures?|horas?),? (?:and |und |et |y )?"
     rf"[0-9]+ ?[Mm](?:in[a-z]*)?{_END}",
     "quantity": rf"(?:{_DIGITS}{_TO})?{_DIGITS}(?:{_GAP}|-)?{either(UNITS)}{_END}",
     "phone": rf"\+[0-9]{{1,3}}(?:[ .-]?\(?[0-9]{{2,5}}\)?){{3,5}}{_END}|\([0-9]{{3}}\) ?[0-9]{{3}}[ .-][0-9]{{4}}",
-    "scaled": rf"{_DIGITS}{_SCALE}|[0-9]{{1,3}}(?: [0-9]{{3}})+,[0-9]{{1,2}}{_END}",
+    "scaled": rf"{_DIGITS}{_SCALE}|[0-9]+\.[0-9]+[MB]{_END}|[0-9]{{1,3}}(?: [0-9]{{3}})+,[0-9]{{1,2}}{_END}",
     "code": r"(?:[A-Za-z]+[_-]?){1,6}[0-9][0-9A-Za-z]*(?:[_-][0-9A-Za-z]+)*(?:\.[0-9]+)*"
     r"|[0-9]+(?:-[0-9]+-[0-9A-Za-z]|[_-]?[A-Za-z])[0-9A-Za-z]*(?:[_-][0-9A-Za-z]+)*",
     "number": _DIGITS,
 }
 FIGURE = "|".join(f"(?:{pattern})" for pattern in _FORMS.values())
+_SCALES = SCALES | LETTER_SCALES
 _PLAIN = re.compile(r"([$€£]?)([1-9][0-9]{0,5}(?:\.[0-9]{1,2})?)")
 _HOST = r"(?:[A-Za-z0-9-]+\.)+"
 _PATH = r"""[^\s"'<>()\[\]{}\\|*`“”‘’]*"""
@@ -195,7 +197,7 @@ def _amounts(form: str, text: str) -> tuple[Fact, ...]:
     numbers, before, after = pieces[1::2], pieces[0], pieces[-1].strip(" \u00a0\u202f-.,")
     if form == "price" and len(numbers) == 2:
         numbers, before = numbers[1:], pieces[2]
-    scale = next((SCALES[word] for word in after.split() if word in SCALES), 1.0)
+    scale = next((_SCALES[word] for word in re.findall(r"\w+", after) if word in _SCALES), 1.0)
     kind: FactKind = "price" if form == "price" else "percentage" if form == "percentage" else "number"
     unit, size = UNITS.get(after, ("", 1.0)) if form == "quantity" else ("", 1.0)
     if form == "price":
@@ -204,6 +206,8 @@ def _amounts(form: str, text: str) -> tuple[Fact, ...]:
     facts = []
     for digits in numbers:
         values, step = readings(digits)
+        if unit in ("$", "£") and "," in digits:  # $1,250 is never a dollar and a quarter
+            values = values[:1]
         if values:
             facts.append(Fact(kind, tuple(value * scale for value in values), (), unit, size, step * scale))
         elif "," not in digits:  # a version, or an IP address
@@ -271,8 +275,9 @@ def wants(fact: Fact) -> list[str]:
             return _amount_keys("any", fact)
         case "date":  # a source that names no year leaves it open
             return [f"date {name}" for name in fact.names] + [f"yearless {name[4:]}" for name in fact.names]
-        case "id":
-            return [f"any {name}" for name in fact.names]
+        case "id":  # ORD-8841 may be made of a bare 8841, but not of RMA-8841
+            whole, *parts = fact.names
+            return [f"any {whole}", *(f"{'any' if whole.isdigit() else 'bare'} {part}" for part in parts)]
     return [f"{fact.kind} {name}" for name in fact.names]
 
 
@@ -292,7 +297,7 @@ def offers(fact: Fact, mention: str) -> list[str]:
         case "id":
             parts = re.split("[_-]", mention.lower())
             keys = [f"any {name}" for name in (*fact.names, *parts, *re.findall("[0-9]{2,}", mention), mention[-4:])]
-            keys += _amount_keys("bare", fact) + _amount_keys("any", fact)
+            keys += _amount_keys("bare", fact) + _amount_keys("any", fact) + [f"bare {mention}"] * mention.isdigit()
             if mention.isdigit() and len(mention) in (10, 13) and mention[0] in "12":  # a Unix time
                 moment = datetime.fromtimestamp(int(mention[:10]), UTC)
                 keys += [*offers(Fact("date", names=(f"{moment:%Y-%m-%d}",)), mention), f"time {moment:%H:%M}"]

@@ -18,7 +18,7 @@ from spanvet import placeholders
 from spanvet.checks.base import Check, Layer, Texts
 from spanvet.checks.facts.mentions import FIGURE, Fact, figure
 from spanvet.checks.facts.promises import IN_WORDS, Promise, Reply, promises
-from spanvet.checks.facts.rulebook import Column, Compare, Named, Rulebook, figures_in, run_query
+from spanvet.checks.facts.rulebook import Column, Compare, Named, Rulebook, figures_in, run_query, signed
 from spanvet.checks.facts.sources import concluded, in_turn, replies_of, unrecorded
 from spanvet.checks.scope import Scope, named
 from spanvet.documents import as_list, folder_of
@@ -222,13 +222,15 @@ class Reference(Check):
                 yield from self._arguments(member, keys)
 
     def _given(self, column: Column, given: Any, rows: frozenset[int] | None) -> Judged:
+        if rows is None:
+            return None, f"no {self._argument(self.key[0])}"
         if column.kind == "text":
             facts = [Fact("id", names=(f"<{str(given).strip().casefold()}>",))]
         elif isinstance(given, int | float):
             is_share = column.kind == "percentage" and 0 < given < 1
             facts = [Fact("number", (given, given * 100) if is_share else (given,))]
         else:
-            facts = [fact for mention in figures_in([given])[0] for fact in figure(mention)]
+            facts = signed([fact for mention in figures_in([given])[0] for fact in figure(mention)], given)
             facts = [fact for fact in facts if fact.kind == column.kind] or facts or [Fact("id")]
         sized = [fact if fact.unit else fact._replace(size=column.size) for fact in facts]
         agrees, reason = self._judged(Promise(str(given), sized, [column], rows, []))

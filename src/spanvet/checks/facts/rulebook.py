@@ -127,6 +127,13 @@ def figures_in(texts: Sequence[str]) -> list[list[str]]:
     return found
 
 
+def signed(facts: list[Fact], text: str) -> list[Fact]:
+    """With the minus that begins their text. A reply may say it in words, but an argument must have it."""
+    if not facts or not re.match(r"\s*[$€£]?\s*[-−]\s*[$€£]?[0-9]", text):
+        return facts
+    return [facts[0]._replace(values=tuple(-value for value in facts[0].values)), *facts[1:]]
+
+
 def _measure(words: str) -> tuple[str, str, float] | None:
     """The kind, unit and size that some words name, such as "Delivery (days)"."""
     for word in re.findall(r"[^\W\d_]+|\S", words.lower()):
@@ -178,12 +185,12 @@ def _named_rows(sheet: Sheet, keys: Sequence[str]) -> Sheet:
     return replace(sheet, rows=[sheet.rows[row] for row in kept], numbers=[sheet.numbers[row] for row in kept])
 
 
-def read_column(sheet: Sheet, name: str, stated: str | None, *, needs_unit: bool) -> Column:
+def read_column(sheet: Sheet, name: str, stated: str | None, *, in_text: bool) -> Column:
     raw = [_plain(cell) for cell in sheet.cells(name)]
     texts = ["" if cell is None else f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in raw]
     mentions = figures_in(texts)
     holds = _holds(name, stated, [fact for found in mentions[:1000] for one in found for fact in figure(one)])
-    if needs_unit and (holds is None or holds[:2] in (("number", ""), ("text", ""))):
+    if in_text and (holds is None or holds[:2] in (("number", ""), ("text", ""))):
         raise SpanvetError(
             f"What does the column {name!r} of {sheet.source} hold? To be found in a reply its values need a unit: "
             f"write, for example, `values: {{{name}: price}}`, or percent, days, kg or date."
@@ -191,8 +198,9 @@ def read_column(sheet: Sheet, name: str, stated: str | None, *, needs_unit: bool
     is_numeric = all(re.fullmatch(r"[-0-9.,]*", text) for text in texts)
     kind, unit, size = holds or ("number" if is_numeric else "text", "", 1.0)
     numbers = [cell for cell in raw if isinstance(cell, int | float | Decimal)]
-    # A workbook stores 15% as 0.15.
+    # A workbook stores 15% as 0.15. Elsewhere, 0.5 under "Fee (%)" is half a percent.
     is_share = kind == "percentage" and any(0 < cell < 1 for cell in numbers) and all(cell <= 1 for cell in numbers)
+    is_share = is_share and (sheet.is_workbook or _measure(name) is None)
     habits = {habit for text in texts if (habit := _habit(text))}
     cells = []
     for index, (cell, text, found) in enumerate(zip(raw, texts, mentions, strict=True)):
@@ -206,7 +214,9 @@ def read_column(sheet: Sheet, name: str, stated: str | None, *, needs_unit: bool
             text = f"{facts[0].values[0]:g}%" if is_share else text
         else:
             facts = [_settled(fact, one, habits, sheet.place(index)) for one in found for fact in figure(one)]
-        cells.append(_cell(text, facts, name, (kind, unit, size), sheet.place(index)))
+        cells.append(
+            _cell(text, facts if in_text else signed(facts, text), name, (kind, unit, size), sheet.place(index))
+        )
     if not any(cell.names or cell.low is not None for cell in cells):
         raise SpanvetError(f"The column {name!r} of {sheet.source} holds no {kind}.")
     return Column(name, kind, unit, size, topics_of(name), cells)
@@ -271,7 +281,8 @@ def _folded(word: str) -> str:
     plain = word.lower()
     if not plain.isascii():
         plain = "".join(sign for sign in unicodedata.normalize("NFKD", plain) if not unicodedata.combining(sign))
-    return plain if len(plain) < 4 else plain.removesuffix("s").removesuffix("e")
+    stem = plain if len(plain) < 4 else re.sub("(?<!s)s$", "", plain).removesuffix("e")
+    return re.sub("(?<=..)(?<![aeiou])y$", "i", stem)
 
 
 class Named(NamedTuple):
@@ -290,7 +301,7 @@ class Rulebook:
             sheet.cells(name)
         if not sheet.rows:
             raise SpanvetError(f"{sheet.source} has no row with a {' or '.join(keys)}.")
-        self.columns = [read_column(sheet, name, holds, needs_unit=in_text) for name, holds in values.items()]
+        self.columns = [read_column(sheet, name, holds, in_text=in_text) for name, holds in values.items()]
         rows: dict[tuple[str, ...], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
         for column, names in enumerate(self.keys):
             for row, name in enumerate(names):
@@ -314,7 +325,7 @@ class Rulebook:
     def may_be_named(self, text: pl.Expr) -> pl.Expr:
         """False for most texts in which `named_in` would find nothing."""
         plain = text.str.to_lowercase().str.normalize("NFKD").str.replace_all(r"\p{Mn}", "")
-        return plain.str.contains_any(list(self._lengths))
+        return plain.str.contains_any([stem.removesuffix("i") or stem for stem in self._lengths])
 
     def named_in(self, text: str) -> list[Named]:
         """The longest name wins. One as short as US or XL must be in the table's letter case."""

@@ -33,7 +33,7 @@ def replies_of(scope: Scope) -> pl.DataFrame:
 
     A turn that is known to have ended on a tool call has no reply, and is left out.
     """
-    replies = scope.replies.with_row_index("reply")
+    replies = scope.replies.with_row_index("reply").with_columns(is_cut=scope.is_cut(col("output")))
     if scope.level == "step":
         ends = scope.within(scope.items.select("row", "trace_key", "step")).group_by("subject").agg(col("row").max())
         replies = replies.join(ends.select("subject", until=col("row") + 1), on="subject", maintain_order="left")
@@ -48,7 +48,10 @@ def replies_of(scope: Scope) -> pl.DataFrame:
             .with_columns(until=pl.coalesce(col("said_at") + 1, "end"), span_id=pl.coalesce("said_in", "span_id"))
             .filter(~(col("output").is_null() & col("complete") & col("asker").is_not_null() & ~col("failed")))
         )
-    kept = ["reply", "subject", "session_key", "row", "until", "turn", "span_id"]
+    kept = ["reply", "subject", "session_key", "row", "until", "turn", "span_id", "is_cut"]
+    if replies["is_cut"].any():  # "€3…" may have been €39.90
+        whole_words = col("output").str.replace_all(r"\S*…\S*", "…")
+        replies = replies.with_columns(output=pl.when("is_cut").then(whole_words).otherwise("output"))
     return replies.select(*kept, text=unescaped(replies["output"]))
 
 
@@ -112,9 +115,11 @@ def in_turn(scope: Scope) -> pl.Expr:
 
 
 def unrecorded(scope: Scope, replies: pl.DataFrame) -> pl.DataFrame:
-    """The findings, for `concluded`, on replies that can't be read."""
-    reason = pl.format("the reply{} was not recorded", in_turn(scope))
-    return replies.filter(col("text").is_null()).select("subject", "span_id", is_sure=False, reason=reason)
+    """The findings, for `concluded`, on replies that can't be read whole."""
+    fault = pl.when("is_cut").then(pl.lit("cut short")).otherwise(pl.lit("not recorded"))
+    reason = pl.format("the reply{} was {}", in_turn(scope), fault)
+    unread = replies.filter(col("text").is_null() | col("is_cut"))
+    return unread.select("subject", "span_id", is_sure=False, reason=reason)
 
 
 def concluded(scope: Scope, findings: pl.DataFrame, passes: pl.DataFrame, otherwise: str) -> pl.DataFrame:

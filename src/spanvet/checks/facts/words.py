@@ -57,6 +57,7 @@ SCALES = _meanings(
         1e9: "billion bn milliarden mrd milliards miliardi miljard",
     }
 )
+LETTER_SCALES = {"m": 1e6, "mn": 1e6, "b": 1e9}  # these may mean other things, so only in some places
 HOUR, DAY = 3600.0, 86400.0
 # What each unit measures, and its size. A business day counts as a day.
 UNITS = _meanings(

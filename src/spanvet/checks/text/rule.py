@@ -59,29 +59,25 @@ class TextRule(Check):
         texts = scope.replies.with_columns(text="output" if self.of == "reply" else "input")
         is_silent, has_gaps = pl.lit(False), ~col("complete")
         if scope.level == "step":
-            has_gaps, is_cut = pl.lit(False), col("truncated")
+            has_gaps = pl.lit(False)
             is_silent = col("failed") | ((col("kind") == "model") & col("call_id").is_not_null())
-        else:
-            is_cut = col("trace_key").is_in(scope.items.filter("truncated")["trace_key"].implode())
-            if texts["text"].has_nulls():
-                calls = scope.items.select("trace_key", "kind", "call_id").filter(col("kind") == "model")
-                asking = calls.unique("trace_key", keep="last").drop_nulls("call_id")["trace_key"]
-                is_silent = col("complete") & (col("failed") | col("trace_key").is_in(asking.implode()))
+        elif texts["text"].has_nulls():
+            calls = scope.items.select("trace_key", "kind", "call_id").filter(col("kind") == "model")
+            asking = calls.unique("trace_key", keep="last").drop_nulls("call_id")["trace_key"]
+            is_silent = col("complete") & (col("failed") | col("trace_key").is_in(asking.implode()))
         is_silent = (is_silent & TEXT.is_null() & col("input").is_not_null()).fill_null(False)
         return texts.select(
             *("subject", "session_key", "turn", "span_id", "input"),
             text=pl.when(is_silent).then(pl.lit("")).otherwise(TEXT),
             is_silent=is_silent,
             has_gaps=has_gaps,
-            is_cut=pl.when(is_cut).then(TEXT).str.contains("…", literal=True).fill_null(False),
+            is_cut=scope.is_cut(TEXT),
         )
 
     def _judged(self, texts: pl.DataFrame, scope: Scope) -> pl.DataFrame:
         texts = texts.with_columns(is_recorded=TEXT.is_not_null())
         if path := self.path:
-            texts = texts.with_columns(
-                text=values.by_distinct(unfenced(texts["text"]), lambda text: _field(text, path))
-            )
+            texts = texts.with_columns(text=values.by_distinct(json_in(texts["text"]), lambda text: _field(text, path)))
         texts = self.read(texts, scope)
         if "score" not in texts:
             texts = texts.with_columns(score=pl.lit(None, pl.Float64))
@@ -133,6 +129,13 @@ class TextRule(Check):
 def unfenced(texts: pl.Series) -> pl.Series:
     """Without the Markdown code fence that models like to put around JSON."""
     return texts.str.extract(FENCE).fill_null(texts)
+
+
+def json_in(texts: pl.Series) -> pl.Series:
+    """Where words stand around a fenced object or list, just that."""
+    bare = unfenced(texts)
+    within = bare.str.extract(r"(?s)```(?i:json)?\s*([\[{].*?[\]}])\s*```")
+    return pl.select(pl.when(~bare.str.contains(r"^\s*[\[{]")).then(within).fill_null(bare)).to_series()
 
 
 def _field(text: str, path: str) -> str | None:
