@@ -240,6 +240,7 @@ def test_required_fields():
         {"type": "required_fields", "fields": ["order_id", "total"]},
         {
             '{"order_id": "A1", "total": 0}': "pass",
+            'Here it is:\n```json\n{"order_id": "A1", "total": 5}\n```\nMore?': "pass",
             '```json\n{"order_id": " ", "total": false}\n```': ("fail", 'the reply has no value for "order_id"'),
             "- **Order ID:** A1\n- **Total**:\n  39.90": "pass",
             "Order ID:\r\nTotal: 39.90": ("fail", 'the reply has no value for "order_id"'),
@@ -276,6 +277,20 @@ def test_choosing_the_number():
     assert statuses({"type": "number", "near": 2, "pattern": r"for (\d+) items"})["text"] == "pass"
     assert statuses({"type": "number", "near": 2, "pattern": r"\d+ items"})["text"] == "pass"
     assert statuses({"type": "number", "max": 2, "path": "p"}) == {"text": "fail", "json": "pass"}
+
+
+def test_the_number_after_a_phrase_may_end_a_sentence():
+    judged(
+        {"type": "number", "after": "answer is", "near": 42},
+        {"The answer is 42. More?": "pass", "The answer is 41. It was 42.": "fail"},
+    )
+
+
+def test_a_label_may_be_denied_with_an_article():
+    judged(
+        {"type": "category", "expected": "routine", "labels": ["emergency", "routine"]},
+        {"Not an emergency: routine.": "pass", "This is not the routine": "fail"},
+    )
 
 
 def test_category():

@@ -138,7 +138,8 @@ class Number(_Corridor):
             has_group = pl.Series([""]).str.extract_groups(self.pattern).struct.fields
             text = text.str.extract(self.pattern, 1 if has_group else 0)
         elif self.after:
-            text = text.str.extract(any_phrase(self.after, whole_words=True) + r"(.*)")
+            # What follows the phrase begins no line, so "42. " there is no list's numbering.
+            text = "; " + text.str.extract(any_phrase(self.after, whole_words=True) + r"(.*)")
         text = text.str.replace_all(_CURRENCY_CODE, "$1 $2")
         if not self.pattern:
             text = text.str.replace_all(_NOT_A_NUMBER, "; ")

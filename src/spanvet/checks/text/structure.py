@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from spanvet.checks import values
 from spanvet.checks.scope import Scope
-from spanvet.checks.text.rule import FENCE, HOLDS, TEXT, TextRule, each_distinct, listed, unfenced
+from spanvet.checks.text.rule import FENCE, HOLDS, TEXT, TextRule, each_distinct, json_in, listed, unfenced
 from spanvet.checks.text.words import Phrases, any_phrase
 from spanvet.documents import folder_of, read_text, read_yaml
 from spanvet.errors import SpanvetError
@@ -82,7 +82,7 @@ class RequiredFields(TextRule):
     """Paths in JSON, such as `items[*].id`, or labels in plain text."""
 
     def read(self, texts: pl.DataFrame, scope: Scope) -> pl.DataFrame:
-        bare = unfenced(texts["text"])
+        bare = json_in(texts["text"])
         documents = pl.select(pl.when(bare.str.contains(r"^\s*[\[{]")).then(bare)).to_series()
         unlabelled = (pl.when(~TEXT.str.contains(_labelled(name))).then(pl.lit(listed([name]))) for name in self.fields)
         lacking = pl.lit(values.by_distinct(documents, self._lacking)).fill_null(

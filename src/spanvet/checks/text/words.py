@@ -241,9 +241,8 @@ class Category(TextRule):
             return texts.with_columns(said="is " + quoted(TEXT) + pl.when(HOLDS).then(pl.lit("")).otherwise(expected))
         spellings = dict(zip(_label_keys(self.labels), self.labels, strict=True))
         # "not spam" is read as a whole, so it names no label unless it is one.
-        denied = [
-            f"{word} {article}{key}" for key in spellings for word in ("not", "non", "isn't") for article in ("", "a ")
-        ]
+        denials = [f"{word} {article}" for word in ("not", "non", "isn't") for article in ("", "a ", "an ", "the ")]
+        denied = [denial + key for key in spellings for denial in denials]
         mentions = col("key").str.extract_all(any_phrase([*spellings, *denied], case_sensitive=True, whole_words=True))
         texts = texts.with_columns(
             named=mentions.list.filter(pl.element().is_in(list(spellings))).list.unique().list.sort()
