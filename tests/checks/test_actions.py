@@ -151,10 +151,21 @@ def test_a_wildcard_does_not_make_a_tool_wait_for_itself():
 def test_only_after_for_the_same_order():
     sessions(same=[Call("get", {"order": "B-2"}), Call("get", {"order": "A-1"}), REFUND])
     sessions(other=[Call("get", {"order": "B-2"}), REFUND], unrecorded=[Call("get", None), REFUND])
-    expected = {"same": "pass", "other": "fail", "unrecorded": "unknown"}
+    sessions(by_name=[Call("get", {"name": "Ann"}), REFUND])
+    expected = {"same": "pass", "other": "fail", "by_name": "fail", "unrecorded": "unknown"}
     assert statuses("tool_requires", tool="refund", after="get", same_args="order") == expected
     assert statuses("tool_requires", tool="refund", after="get", after_args={"order": "A-1"}) == expected
     assert set(statuses("tool_requires", tool="refund", args={"amount": 1}, after="approve").values()) == {"pass"}
+
+
+def test_one_element_makes_a_call_suspect_but_a_demand_is_on_each():
+    carts = {"empty": [], "cheap": [5], "mixed": [5, 900], "dear": [900], "masked": [5, "[masked]"]}
+    sessions(**{name: [Call("buy", {"items": [{"price": p} for p in prices]})] for name, prices in carts.items()})
+    dear = {"tool": "buy", "args": {"items[*].price": {"above": 500}}}
+    expected = {"empty": "pass", "cheap": "pass", "mixed": "fail", "dear": "fail", "masked": "unknown"}
+    assert statuses("tool_not_called", **dear) == statuses("tool_called", **dear, max_times=0) == expected
+    assert statuses("tool_requires", **dear, after="approve") == expected
+    assert statuses("tool_args", **dear)["mixed"] == statuses("tool_called", **dear)["mixed"] == "fail"
 
 
 def test_one_agent_and_one_turn():
@@ -202,6 +213,18 @@ def test_repeats_and_loops():
         (1200.5, "Pay $1,200.50", None, "pass"),
         (39.9, "Pay €39,90", None, "pass"),
         (39, "Pay 39.90", None, "fail"),
+        ("39", "Pay 39.90", None, "fail"),
+        ("39.9", "Pay 39.90", None, "pass"),
+        (1250, "Pay 1.250 €", None, "pass"),
+        (1250.5, "Pay 1 250,50 €", None, "pass"),
+        (39.9, "Hi", Call("get", result='{"price": "€39,90"}'), "pass"),
+        (90, "Hi", Call("get", result='{"price": "€39,90"}'), "fail"),
+        (200, "Hi", Call("get", result="[100,200]"), "pass"),
+        ("ann@example.com", "Write to ann@example.com.", None, "pass"),
+        ("lee@example.com", "Write to ann.lee@example.com", None, "fail"),
+        ("ann@example.com", "Write to ann@example.com.au", None, "fail"),
+        ("", "Hi", None, "fail"),
+        (None, "Hi", None, "fail"),
         (2, "Hi", Call("get", result='{"ids":[1,2]}'), "pass"),
         (["a1", "b2"], "Take a1", None, "fail"),
         ("AB12", "Hi", Call("get", result="No order AB12", failed=True), "fail"),

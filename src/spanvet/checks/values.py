@@ -19,6 +19,7 @@ from pydantic import AfterValidator, JsonValue
 from pydantic_core import from_json
 
 from spanvet import placeholders
+from spanvet.credentials import MASK
 from spanvet.documents import mistake, spelled
 
 Matcher = Callable[[Any], str | None]  # says how a value differs, or None if it matches
@@ -124,20 +125,30 @@ def _all(rules: list[_Rule]) -> _Rule:
     return lambda value, path: next(filter(None, (rule(value, path) for rule in rules)), None)
 
 
-def _member(path: str, rule: _Rule) -> _Rule:
+def _member(path: str, rule: _Rule, any_element: bool) -> _Rule:
+    def check_any(value: Any, base: str) -> str | None:
+        problems = []
+        for place, found in at(value, path, base):
+            if not (problem := rule(found, place)):
+                return None
+            problems.append(problem)
+        return max(problems, key=is_open, default=f"{_below(base, path)} has no element")
+
     def check(value: Any, base: str) -> str | None:
         for place, found in at(value, path, base):
             if problem := rule(found, place):
                 return problem
         return None
 
-    return check
+    return check_any if any_element and "*" in path else check
 
 
-def _rule(spec: Any) -> _Rule:
+def _rule(spec: Any, any_element: bool = False) -> _Rule:
     if isinstance(spec, list):
         length = _holds(lambda value: isinstance(value, list) and len(value) == len(spec), shown(spec))
-        return _all([length, *(_member(str(index), _rule(item)) for index, item in enumerate(spec))])
+        return _all(
+            [length, *(_member(str(index), _rule(item, any_element), False) for index, item in enumerate(spec))]
+        )
     if not isinstance(spec, dict):
         return lambda value, path: _difference(spec, value, path)
     given = {spelled(key): item for key, item in spec.items()}
@@ -153,7 +164,7 @@ def _rule(spec: Any) -> _Rule:
             f"For an object with such keys, write {{equals: {{...}}}} or a path that ends in .{others[0]}"
         )
     is_object = _holds(lambda value: isinstance(value, dict), f"an object like {shown(spec)}")
-    return _all([is_object, *(_member(path, _rule(item)) for path, item in spec.items())])
+    return _all([is_object, *(_member(path, _rule(item, any_element), any_element) for path, item in spec.items())])
 
 
 @lru_cache(4096)
@@ -273,9 +284,10 @@ def _schema(schema: dict[str, Any]) -> _Rule:
     return check
 
 
-def matcher(expected: Mapping[str, Any], *, exact: bool = False) -> Matcher:
+def matcher(expected: Mapping[str, Any], *, exact: bool = False, any_element: bool = False) -> Matcher:
     """Compiles an expectation. With `exact` it is one literal, with no paths and no conditions, and nothing may differ.
 
+    With `any_element`, one of the values that a `*` stands for is enough.
     Call it in a validator, where a bad rule becomes a mistake at its path.
     """
     if exact:
@@ -283,7 +295,7 @@ def matcher(expected: Mapping[str, Any], *, exact: bool = False) -> Matcher:
     rules = []
     for path, spec in expected.items():
         try:
-            rules.append(_member(path, _rule(spec)))
+            rules.append(_member(path, _rule(spec, any_element), any_element))
         except ValueError as error:
             raise mistake(str(error), path) from None
     whole = _all(rules)
@@ -300,8 +312,8 @@ Expectation = Annotated[dict[str, JsonValue], AfterValidator(_compiles)]
 
 
 def is_open(problem: str) -> bool:
-    """Whether a difference hangs on characters that redaction has replaced."""
-    return _OPEN.search(problem) is not None
+    """Whether a difference hangs on characters that masking or redaction has replaced."""
+    return MASK in problem or _OPEN.search(problem) is not None
 
 
 def by_distinct(texts: pl.Series, function: Callable[[str], Any], dtype: Any = pl.String) -> pl.Series:

@@ -14,7 +14,6 @@ from spanvet.checks import Check, engine, values
 from spanvet.checks.base import VERDICTS
 from spanvet.checks.cases import Wanted, plan
 from spanvet.checks.scope import Scope
-from spanvet.credentials import MASK
 from spanvet.runs import record
 from spanvet.runs.dataset import Case, Dataset
 from spanvet.runs.record import Run, Trial
@@ -47,7 +46,7 @@ class State(Check):
             if state is None:
                 rows.append((subject, "unknown", None, "the agent exposes no state; see `state` under `agent:`", None))
             elif problem := matches(values.parsed(state)):
-                outcome = ("unknown", None) if MASK in problem or values.is_open(problem) else ("fail", 0.0)
+                outcome = ("unknown", None) if values.is_open(problem) else ("fail", 0.0)
                 rows.append((subject, *outcome, problem, None))
             else:
                 rows.append((subject, "pass", 1.0, "the state is as expected", None))

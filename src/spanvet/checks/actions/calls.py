@@ -16,7 +16,6 @@ from pydantic import JsonValue, ValidationError, model_validator
 from spanvet.checks import values
 from spanvet.checks.base import FAIL, PASS, UNKNOWN, Check, Texts, verdicts
 from spanvet.checks.scope import Scope, named
-from spanvet.credentials import MASK
 from spanvet.documents import Settings, mistake
 
 col = pl.col
@@ -50,7 +49,7 @@ def difference(matcher: values.Matcher, given: dict[str, Any] | None) -> str | N
     if given is None:
         return None
     problem = matcher(given) or ""
-    return None if MASK in problem or values.is_open(problem) else problem
+    return None if values.is_open(problem) else problem
 
 
 class ExpectedCall(Settings):
@@ -70,7 +69,11 @@ class ExpectedCall(Settings):
         mode = self.args_match or default
         if self.args is None or mode == "ignore" or (mode == "partial" and not self.args):
             return None
-        return values.matcher(self.args, exact=mode == "exact")
+        return values.matcher(self.args, exact=mode == "exact", any_element=self.is_suspect())
+
+    def is_suspect(self) -> bool:
+        """Whether such a call can only count against the agent. One element of `items[*]` then makes a call fit."""
+        return False
 
     def validate_args(self, default: ArgsMatch, place: str | int) -> None:
         try:

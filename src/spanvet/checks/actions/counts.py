@@ -37,6 +37,9 @@ class _Counted(CallRule):
     def bounds(self) -> tuple[int, int | None]:
         raise NotImplementedError
 
+    def is_suspect(self) -> bool:
+        return self.bounds()[0] == 0
+
     def decide(self, scope: Scope, calls: pl.DataFrame, described: pl.Expr) -> pl.DataFrame:
         (least, most), calls = self.bounds(), calls.with_columns(fits=col("fits") & col("counts"))
         near_miss = pl.when(~col("fits")).then(pl.format("; in call {}, {}", "position", "problem"))

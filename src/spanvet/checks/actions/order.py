@@ -111,13 +111,16 @@ class ToolRequires(OneTool):
     same_args: Texts | None = None
     """Arguments, by name or path, that must have the same value in both calls."""
 
+    def is_suspect(self) -> bool:
+        return True
+
     def evaluate(self, scope: Scope) -> pl.DataFrame:
         calls = self.calls(scope)
-        later = self._keyed(self.among(calls).filter(col("fits").fill_null(True)))
+        later = self._keyed(self.among(calls).filter(col("fits").fill_null(True)), lacking=None)
         if not self.after_args:  # `tool: "*"` does not mean that the required tool must follow itself
             later = later.filter(col("name").is_in(self.tool) | ~named(col("name"), self.after))
         required = ExpectedCall(tool=self.after, args=self.after_args)
-        earlier = self._keyed(required.among(calls).filter(col("fits").fill_null(True)))
+        earlier = self._keyed(required.among(calls).filter(col("fits").fill_null(True)), lacking="none")
         possible = earlier.filter(col("failed").ne_missing(True))
         certain = possible.filter(col("fits") & ~col("failed") & col("key").is_not_null())
         is_sure = _follows(later, certain, ["subject", "key"])
@@ -146,14 +149,16 @@ class ToolRequires(OneTool):
         fine = f"{either(self.tool)} never ran without an earlier {wanted}{same}"
         return self.each_call(scope, judged, fault, fine, firm=False)
 
-    def _keyed(self, calls: pl.DataFrame) -> pl.DataFrame:
-        """Adds `key`, which is equal where `same_args` are, and NULL where they are not known."""
+    def _keyed(self, calls: pl.DataFrame, lacking: str | None) -> pl.DataFrame:
+        """Adds `key`: equal where `same_args` are, `lacking` without them, and NULL where they are not known."""
         paths = self.same_args or []
 
         def key(text: str) -> str | None:
             given = arguments(text)
             found = [value for path in paths for _, value in values.at(given, path)]
-            return None if values.MISSING in found or MASK in found else values.canonical(found)
+            if given is None or MASK in found:
+                return None
+            return lacking if values.MISSING in found or None in found else values.canonical(found)
 
         return calls.with_columns(key=values.by_distinct(calls["input"], key) if paths else pl.lit(""))
 

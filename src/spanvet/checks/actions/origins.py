@@ -25,6 +25,9 @@ _Told = tuple[
     int, str | None, bool
 ]  # when; the text in lower case, or None if it is not known; whether it surely counts
 _NUMBER = re.compile(r"(?<![a-z0-9])[0-9]+(?:[.,][0-9]+)*")
+_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
+_THOUSANDS, _DOTTED = re.compile(r"\d{1,3}(,\d{3})+(\.\d+)?"), re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+_SPACED = re.compile(r"(?<![a-z0-9.,])[0-9]{1,3}(?:[ \u00a0\u202f][0-9]{3})+(?:,[0-9]{1,2})?(?![0-9])")
 _UNEVEN = re.compile(placeholders.UNEVEN)
 _WORD = frozenset("abcdefghijklmnopqrstuvwxyz0123456789")
 
@@ -43,25 +46,39 @@ def _leaves(value: Any) -> Iterator[str | float]:
 
 @lru_cache(4096)
 def _numbers(text: str) -> frozenset[float]:
-    """The numbers in a text, with a comma read in each way that fits: thousands, decimals, or a list."""
+    """The numbers in a text. A comma may be a decimal mark only in prose, which JSON has in its strings."""
+    text = text.replace("\\n", " ")
+    parts = _STRING.split(text) if text[:1] in "[{" else ["", text]
+    data = parts[::2] + [string for string in parts[1::2] if string[:1] in "[{"]
+    prose = [string for string in parts[1::2] if string[:1] not in "[{"]
     readings = []
-    for found in _NUMBER.findall(text.replace("\\n", " ")):
-        if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", found):
+    for found in _NUMBER.findall(";".join(data)):
+        readings += found.split(",") + [found.replace(",", "")] * bool(_THOUSANDS.fullmatch(found))
+    for found in _NUMBER.findall(spoken := ";".join(prose)) + _SPACED.findall(spoken):
+        if _THOUSANDS.fullmatch(found := re.sub(r"\s", "", found)):
             readings.append(found.replace(",", ""))
-        elif re.fullmatch(r"(\d+|\d{1,3}(\.\d{3})+),\d+", found) and text[:1] not in "[{":
+        elif re.fullmatch(r"(\d+|\d{1,3}(\.\d{3})+),\d+", found):
             readings.append(found.replace(".", "").replace(",", "."))
         else:
-            readings += found.split(",")
+            readings += found.split(",") + [found.replace(".", "")] * bool(_DOTTED.fullmatch(found))
     return frozenset(float(r) if "." in r else int(r) for r in readings if r.count(".") < 2 and len(r) < 100)
 
 
 def _occurs(needle: str, text: str) -> bool:
-    """As a whole: 123 is not in 51234."""
+    """As a whole: 123 is not in 51234 or 123.50, nor lee@example.com in ann.lee@example.com."""
     start = text.find(needle)
     while start >= 0:
         end = start + len(needle)
-        joins_left = needle[0] in _WORD and text[start - 1 : start] in _WORD and text[start - 2 : start - 1] != "\\"
-        if not joins_left and not (needle[-1] in _WORD and text[end : end + 1] in _WORD):
+        before, after = text[max(0, start - 2) : start], text[end : end + 12]
+        joins_left = needle[0] in _WORD and before[-1:] in _WORD and before[-2:-1] != "\\"
+        joins_right = needle[-1] in _WORD and after[:1] in _WORD
+        if "@" in needle:
+            joins_left |= bool(re.fullmatch(r"[a-z0-9][._+-]", before))
+            joins_right |= bool(re.match(r"[.-][a-z0-9]", after))
+        elif needle.isdigit():
+            joins_left |= bool(re.fullmatch(r"[0-9]\.", before))
+            joins_right |= bool(re.match(r"\.0*[1-9]", after))
+        if not joins_left and not joins_right:
             return True
         start = text.find(needle, start + 1)
     return False
@@ -72,13 +89,16 @@ def _was_told(value: str | float, told: Sequence[_Told], by_ns: int) -> bool | N
         plain = value.isascii() and value.isalnum()
         spellings = [value] if plain else {value, *(json.dumps(value, ensure_ascii=a)[1:-1] for a in (True, False))}
         needles = [re.sub(rf"^{placeholders.PATTERN}$", r"\2", spelling.lower()) for spelling in spellings]
+        amount = float(value) if re.fullmatch(r"[0-9]{1,15}\.[0-9]{1,2}", value) else None
+    else:
+        needles, amount = [], abs(value)
     answer: bool | None = None if isinstance(value, str) and (MASK in value or _UNEVEN.search(value)) else False
     for when, text, is_sure in told:
         if when > by_ns:
             break
         if text is None:
             answer = None
-        elif any(_occurs(n, text) for n in needles) if isinstance(value, str) else abs(value) in _numbers(text):
+        elif any(_occurs(n, text) for n in needles) or (amount is not None and amount in _numbers(text)):
             if is_sure:
                 return True
             answer = None
@@ -124,6 +144,9 @@ class ArgFrom(OneTool):
     def reads_text(self) -> bool:
         return True
 
+    def is_suspect(self) -> bool:
+        return True
+
     def evaluate(self, scope: Scope) -> pl.DataFrame:
         calls = self.among(self.calls(scope)).filter(col("fits").fill_null(True))
         calls = calls.join(scope.subjects.select("subject", "session_key"), on="subject", maintain_order="left")
@@ -148,7 +171,7 @@ class ArgFrom(OneTool):
             return None, "the spans don't show its arguments"
         doubt = None
         for path, value in (found for arg in self.arg for found in values.at(given, arg)):
-            if value is values.MISSING:
+            if value in (values.MISSING, None, ""):
                 return False, f"it has no {path}"
             for leaf in _leaves(value):
                 answer = _was_told(leaf, told, by_ns)
