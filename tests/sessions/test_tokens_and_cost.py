@@ -109,6 +109,23 @@ def test_an_own_price_covers_dated_versions_but_no_other_model():
     assert sql("SELECT cost_usd FROM model_calls ORDER BY model") == [(1.0,), (0.15,), (None,)]
 
 
+@pytest.mark.parametrize(
+    ("model", "others", "cost"),
+    [
+        ("gpt-4o-2024-05-13", "", 1),
+        ("gpt-4o-2024-08-06", "'*': {input: 2, output: 0}", 1),
+        ("gpt-4o-2024-08-06", "'gpt-4*': {input: 2, output: 0}", 1),
+        ("openai/gpt-4o-2024-05-13", "'*': {input: 2, output: 0}", 1),
+        ("gpt-4o-2024-08-06", "'gpt-4o-2024-*': {input: 2, output: 0}", 2),
+        ("azure/gpt-4o", "'azure/*': {input: 2, output: 0}", 2),
+    ],
+)
+def test_the_closest_own_price_counts(model, others, cost):
+    Path("spanvet.yaml").write_text(f"prices:\n  gpt-4o: {{input: 1, output: 0}}\n  {others}")
+    load([span("chat", usage(10**6, 0, model=model))])
+    assert totals()[0][2] == cost
+
+
 def test_costs_equal_those_of_genai_prices():
     rng, when, spans, expected = random.Random(3), datetime.fromtimestamp(START_NS / 1e9, UTC), [], []
     for provider in (

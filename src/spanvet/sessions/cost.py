@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -11,6 +12,8 @@ from typing import Any
 import polars as pl
 
 col = pl.col
+# How a dated version's name ends: -2024-08-06, -20241022, @20241022, -0613 or -2411.
+DATE = r"[-@](\d{4}-\d\d-\d\d|\d{8}|[0-2]\d[0-3]\d)$"
 _BUCKETS = ("input", "output", "cache_read", "cache_write")
 _RATES = pl.Schema({"group": pl.UInt32, "above": pl.Int64, **dict.fromkeys((*_BUCKETS, "request"), pl.Float64)})
 _PERIOD_SECONDS = 1800  # some prices depend on the date or on the time of day
@@ -52,12 +55,13 @@ class Prices:
     def _tiers(self, provider: str | None, model: str, period: int) -> list[tuple[Any, ...]]:
         """The rates for calls with more than some number of input tokens, from -1 up."""
         name = model.lower()
-        matching = [pattern for pattern in self._own if fnmatchcase(name, pattern.lower())]
-        listed = _listed(provider, name)
-        if not matching and listed:  # a price for `gpt-4o` covers its dated versions
-            matching = [pattern for pattern in self._own if pattern.lower() == listed.id]
+        undated, listed = re.sub(DATE, "", name), _listed(provider, name)
+        matching = [key for key in self._own if fnmatchcase(name, key.lower()) or key.lower() == undated]
+        if listed and matching in ([], ["*"]):  # it may be another name for a model that has a price
+            matching += [key for key in self._own if key.lower() in (listed.id, re.sub(DATE, "", listed.id))]
         if matching:
-            own = self._own[max(matching, key=lambda pattern: (pattern.lower() == name, len(pattern)))]
+            closest = max(matching, key=lambda key: (key.lower() == name, len(key.replace("*", "")), "*" not in key))
+            own = self._own[closest]
             return [(-1, *(own.get(bucket) for bucket in _BUCKETS), None)]
         if listed is None:
             return []
