@@ -117,6 +117,24 @@ def test_building_a_request_is_no_model_call_and_a_tool_in_itself_is_one_call():
     assert sql("SELECT arguments FROM tool_calls") == [('{"a":1}',)]
 
 
+@pytest.mark.parametrize(
+    ("model", "reply", "calls"),
+    [
+        (None, "Other", 2),
+        (None, None, 2),
+        ("gpt-4o", "Other", 2),
+        ("gpt-4o-mini", "Same", 2),
+        (None, "Same\n", 1),
+        ("openai/gpt-4o-2024-08-06", None, 1),
+    ],
+)
+def test_a_call_without_tokens_is_one_with_its_neighbour_only_by_model_or_reply(model, reply, calls):
+    root = span("agent", AGENT, at=(0, 9))
+    beside = chat(None, reply, {"gen_ai.request.model": model}, parent=root, at=(1, 8))
+    load([root, chat("Hi", "Same", used(10, 1), parent=root, at=(2, 7))], request([beside], scope="other"))
+    assert sql("SELECT count(*), sum(input_tokens) FROM model_calls") == [(calls, 10)]
+
+
 def test_a_turn_whose_last_call_failed_has_no_reply():
     root = span("agent", AGENT, at=(0, 9))
     load([root, chat("Hi", "billing", parent=root, at=(1, 2)), chat("Hi", parent=root, at=(3, 4), failed=True)])

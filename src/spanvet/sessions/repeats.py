@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 import polars as pl
 
-from spanvet.sessions import tree
+from spanvet.sessions import messages, tree
+from spanvet.sessions.cost import DATE
 from spanvet.sessions.tree import NONE, Nodes
 
 col = pl.col
@@ -93,7 +94,7 @@ def _wrappers(spans: pl.DataFrame) -> Nodes:
             [
                 twins(calls.filter(~is_tool), ["trace", "kind", "input_tokens", "output_tokens"]),
                 twins(calls.filter(~is_tool), ["trace", "kind", "response_id"]),
-                twins(calls.filter(~is_tool), ["trace", "kind"], uncounted_only=True),
+                _uncounted_twins(calls.filter(~is_tool)),
                 twins(calls.filter(is_tool), ["trace", "name"]),
             ]
         )
@@ -107,17 +108,40 @@ def _is_longer() -> pl.Expr:
     return (other > own) | ((other == own) & (col("id_twin") < col("id")))
 
 
-def twins(calls: pl.DataFrame, same: list[str], *, uncounted_only: bool = False) -> pl.DataFrame:
-    """Pairs of calls, each way round, that agree on `same`, ran at the same time and come from different libraries.
+def _uncounted_twins(calls: pl.DataFrame) -> pl.DataFrame:
+    """Twins of which one lacks token counts. They share the model or the reply, and differ in neither."""
+    pairs = twins(calls.filter(col("input_tokens").is_null().any().over("trace")), ["trace", "kind"])
+    if pairs.is_empty():
+        return pairs
+    calls = calls.filter(col("id").is_in(pairs["id"].implode()))
+    model = col("model").str.to_lowercase().str.replace(r"^.*/", "").str.replace(DATE, "")
+    own = calls.select("id", "input_tokens", model).join(_said(calls), left_on="id", right_on="span", how="left")
+    same_model = col("model") == col("model_twin")
+    same_reply = col("said").list.set_intersection("said_twin").list.len() > 0
+    return (
+        pairs.join(own, on="id")
+        .join(own, left_on="id_twin", right_on="id", suffix="_twin")
+        .filter(col("input_tokens").is_null() | col("input_tokens_twin").is_null())
+        .filter(same_model | same_reply, (same_model & same_reply).fill_null(True))
+        .select(pairs.columns)
+    )
 
-    With `uncounted_only`, one of the two must lack token counts.
-    """
+
+def _said(calls: pl.DataFrame) -> pl.DataFrame:
+    """For each `span` whose reply holds any: its words without spaces, and the names of the tools that it asks for."""
+    parts = messages.read(calls["reply"], "output").filter(col("role") == "assistant")
+    words = parts.filter(col("type") == "text").group_by("doc").agg(said=col("text").str.join(""))
+    names = parts.filter(col("type") == "call").select("doc", said="name")
+    said = pl.concat([words, names]).with_columns(col("said").str.replace_all(r"\s", "")).filter(col("said") != "")
+    return said.with_columns(calls["span"].gather(said["doc"])).group_by("span").agg("said")
+
+
+def twins(calls: pl.DataFrame, same: list[str]) -> pl.DataFrame:
+    """Pairs of calls, each way round, that agree on `same`, ran at the same time and come from different libraries."""
     own = calls.select("id", "scope", "start_ns", "end_ns", "model", "input_tokens")
     pairs = _simultaneous(calls, same)
     pairs = pl.concat([pairs, pairs.select(id="id_twin", id_twin="id")]).unique()
     pairs = pairs.join(own, on="id").join(own, left_on="id_twin", right_on="id", suffix="_twin")
-    if uncounted_only:
-        pairs = pairs.filter(col("input_tokens").is_null() | col("input_tokens_twin").is_null())
     overlap = pl.min_horizontal("end_ns", "end_ns_twin") - pl.max_horizontal("start_ns", "start_ns_twin")
     shorter = pl.min_horizontal(col("end_ns") - col("start_ns"), col("end_ns_twin") - col("start_ns_twin"))
     model, other = col("model"), col("model_twin")
