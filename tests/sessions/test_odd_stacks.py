@@ -135,6 +135,23 @@ def test_a_call_without_tokens_is_one_with_its_neighbour_only_by_model_or_reply(
     assert sql("SELECT count(*), sum(input_tokens) FROM model_calls") == [(calls, 10)]
 
 
+@pytest.mark.parametrize(
+    ("reply", "usage", "inner_usage", "calls"),
+    [
+        ("Hello!", used(10, 1), {}, [("claude", False, 10), ("gpt-4o", True, None)]),
+        ("Hello!", {}, {}, [("claude", False, None), ("gpt-4o", True, None)]),
+        (None, used(10, 1), {}, [("claude", False, 10), ("gpt-4o", True, None)]),
+        (None, {}, {}, [("gpt-4o", True, None)]),
+        (None, used(10, 1), used(10, 1), [("gpt-4o", True, 10)]),
+    ],
+)
+def test_a_fallback_around_a_failed_call_is_a_call_of_its_own(reply, usage, inner_usage, calls):
+    outer = chat("Hi", reply, usage | {"gen_ai.request.model": "claude"}, at=(0, 9))
+    load([outer, chat("Hi", None, inner_usage, parent=outer, at=(1, 2), failed=True)])
+    assert sql("SELECT model, failed, input_tokens FROM model_calls ORDER BY 1") == calls
+    assert sql("SELECT input, output FROM traces") == [("Hi", reply)]
+
+
 def test_a_turn_whose_last_call_failed_has_no_reply():
     root = span("agent", AGENT, at=(0, 9))
     load([root, chat("Hi", "billing", parent=root, at=(1, 2)), chat("Hi", parent=root, at=(3, 4), failed=True)])

@@ -36,6 +36,11 @@ def merge(spans: pl.DataFrame) -> pl.DataFrame:
     if (wrappers == NONE).all():
         return spans
     inner = spans.select("span", "failed", wrapper=wrappers).filter(col("wrapper") != NONE)
+    if not (fallbacks := _fallbacks(spans, inner)).is_empty():
+        is_replaced = col("wrapper").is_in(fallbacks.implode())
+        is_attempt = col("span").is_in(inner.filter(is_replaced)["span"].implode())
+        spans = spans.with_columns(aside=pl.when(is_attempt).then(pl.lit("true")).otherwise("aside"))
+        inner = inner.filter(~is_replaced)
     heirs = inner.group_by("wrapper").agg(
         heir=col("span").sort_by(~col("failed"), "span").last(), calls=pl.len(), good=(~col("failed")).sum()
     )
@@ -65,6 +70,20 @@ def merge(spans: pl.DataFrame) -> pl.DataFrame:
         is_wrapper=calls.is_not_null(),
         failed=col("failed") | col("span").is_in(pl.Series(failed_tools).implode()),
     )
+
+
+def _fallbacks(spans: pl.DataFrame, inner: pl.DataFrame) -> pl.Series:
+    """Model spans that got an answer though the calls inside them got none. It came from a client with no span."""
+    if not inner["failed"].any():
+        return inner["wrapper"].clear()
+    is_lost = col("failed") & col("input_tokens").is_null() & (col("kind") != "tool")
+    lost = (
+        inner.with_columns(spans.select(is_lost=is_lost)[inner["span"]]).group_by("wrapper").agg(col("is_lost").all())
+    )
+    outer = spans[lost.filter("is_lost")["wrapper"]].filter(~col("failed"))
+    if outer.is_empty():
+        return outer["span"]
+    return outer.filter(col("input_tokens").is_not_null() | col("span").is_in(_said(outer)["span"].implode()))["span"]
 
 
 def _wrappers(spans: pl.DataFrame) -> Nodes:
