@@ -189,6 +189,20 @@ def test_an_offered_tool_is_no_call_and_an_undecorated_one_is():
     ]
 
 
+@pytest.mark.parametrize("events", ["own ask run", "ask run own ask run", "own own ask run ask run own"])
+def test_a_call_that_the_code_makes_itself_takes_no_later_request(events):
+    root, history, spans, ids = span("agent", AGENT, at=(0, 99)), [said("user", "Go")], [], []
+    for at, event in enumerate(events.split(), 1):
+        if event == "ask":
+            spans.append(chat(history, [reply := asking((f"c{at}", "f", {}))], parent=root, at=(at, at + 0.5)))
+            history += [reply, told(f"c{at}", "ok")]
+        else:
+            spans.append(tool("f", root, (at, at + 0.5), **{"gen_ai.tool.call.arguments": "{}"}))
+            ids.append((f"c{at - 1}" if event == "run" else None,))
+    load([root, *spans, chat(history, [said("assistant", "Done")], parent=root, at=(50, 51))])
+    assert sql("SELECT call_id FROM tool_calls ORDER BY position") == ids
+
+
 def test_a_call_that_waits_for_approval_counts_once():
     roots = [span("agent", AGENT | {"session.id": "s"}, at=(start, start + 9)) for start in (0, 100)]
     load([roots[0], chat([said("user", "Refund")], [asking(("c1", "refund", {}))], parent=roots[0])])

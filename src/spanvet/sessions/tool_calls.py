@@ -118,13 +118,24 @@ def _pairs(tools: pl.DataFrame, requests: pl.DataFrame) -> pl.DataFrame:
         if tools.is_empty() or requests.is_empty():
             break
         same = ["trace", *key]
-        found = with_place(tools.select("span", *same), same, "nth").join(
-            with_place(requests.select("request", "requested_by", *same), same, "nth"), on=[*same, "nth"]
-        )
-        pairs.append(found.filter((col("requested_by") < col("span")) | (key == ["call_id"])).select("span", "request"))
+        ran = tools.select("span", *same)
+        asked = with_place(requests.select("request", "requested_by", *same), same, "nth")
+        found = with_place(ran, same, "nth").join(asked, on=[*same, "nth"])
+        if key != ["call_id"] and not (early := found.filter(col("span") < col("requested_by"))).is_empty():
+            unasked = _unasked(ran.join(early, on=same, how="semi"), asked.join(early, on=same, how="semi"), same)
+            ran = ran.join(unasked, on="span", how="anti", maintain_order="left")
+            found = with_place(ran, same, "nth").join(asked, on=[*same, "nth"])
+        pairs.append(found.select("span", "request"))
         tools = tools.join(pairs[-1], on="span", how="anti", maintain_order="left")
         requests = requests.join(pairs[-1], on="request", how="anti", maintain_order="left")
     return pl.concat(pairs)
+
+
+def _unasked(tools: pl.DataFrame, requests: pl.DataFrame, same: list[str]) -> pl.DataFrame:
+    """The tool spans that began while no request like them was open: the code made those calls itself."""
+    events = pl.concat([tools.select(*same, "span", opens=-1), requests.select(*same, span="requested_by", opens=1)])
+    shortfall = col("opens").cum_sum().cum_min().clip(upper_bound=0)
+    return events.sort("span").filter((shortfall < shortfall.shift(fill_value=0)).over(same))
 
 
 def _with_order(calls: pl.DataFrame) -> pl.DataFrame:
