@@ -196,6 +196,18 @@ def test_a_masked_argument_stays_masked_in_results_and_errors(traced, decorator)
     assert not traced.saw(secret)
 
 
+def test_a_secret_in_an_error_stays_masked_in_the_calls_that_it_passes_through(traced):
+    @spanvet.tool
+    def log_in(password):
+        raise ValueError(f"{password} is wrong")
+
+    secret = "opensesame"
+    with pytest.raises(ValueError, match=secret):
+        spanvet.agent(lambda: spanvet.step(lambda: log_in(secret))())()
+    assert [span.proto.status.message for span in traced.spans()] == [f"{MASK} is wrong"] * 3
+    assert not traced.saw(secret)
+
+
 def test_a_weak_password_does_not_mask_field_names():
     assert json.loads(captured({"password": "content", "content": 1})) == {"password": MASK, "content": 1}
 

@@ -10,7 +10,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context, create_key
 
 from spanvet.sdk._arguments import Parameters
-from spanvet.sdk._capture import Copier
+from spanvet.sdk._capture import Capture, Copier
 from spanvet.sdk._faults import guarded
 from spanvet.sdk._processor import Processor
 from spanvet.sdk.sealing import guard, state
@@ -18,7 +18,7 @@ from spanvet.sdk.sealing.tools import Tool
 
 R = TypeVar("R")
 
-IN_CALL = create_key("spanvet.call")
+IN_CALL = create_key("spanvet.call")  # holds the `Capture` of the outermost call
 _TEXTS_AT_ONCE = 64
 
 
@@ -71,7 +71,9 @@ class Call:
     ) -> None:
         name, facts = self.describe(target, args, kwargs)
         self.record = processor.start_span(name, parent, self.span_kind, facts)
-        self.context = trace.set_span_in_context(self.record.span, cast(Context, {**parent, IN_CALL: True}))
+        self.context = trace.set_span_in_context(
+            self.record.span, cast(Context, {IN_CALL: self.record.capture, **parent})
+        )
         if self.record.captures:
             self._read_arguments(target, args, kwargs)
 
@@ -175,8 +177,9 @@ class Call:
         record.error_message = ""
         if record.captures:
             record.settle()
-            message = record.capture.text(_message_of(error))
-            stack = record.capture.text("".join(traceback.format_exception(error)))
+            message, stack = _message_of(error), "".join(traceback.format_exception(error))
+            record.capture.share_echoes(cast(Capture, self.context[IN_CALL]), stack)  # the error travels outwards
+            message, stack = record.capture.text(message), record.capture.text(stack)
             record.error_message = message or name
             record.exception = {"exception.type": name, "exception.message": message, "exception.stacktrace": stack}
 

@@ -74,6 +74,13 @@ class Capture:
             self._echoes |= {value}
         return MASK
 
+    def share_echoes(self, other: "Capture", text: str) -> None:
+        """Both come to mask the secrets that either knows and `text` repeats."""
+        repeated = {secret for secret in self._echoes | other._echoes if secret in text}
+        self._echoes |= repeated
+        for secret in repeated:
+            other.hide(secret)
+
     def scrub(self, text: str) -> str:
         if self.secrets is None:
             return text
