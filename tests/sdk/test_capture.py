@@ -208,6 +208,20 @@ def test_a_secret_in_an_error_stays_masked_in_the_calls_that_it_passes_through(t
     assert not traced.saw(secret)
 
 
+@pytest.mark.parametrize(
+    "credentials",
+    [
+        {"user": "annabel", "db": {"password": "opensesame"}},
+        Login(user="annabel", phrase="x", api_key="opensesame"),
+        ["opensesame"],
+    ],
+)
+@pytest.mark.parametrize("decorator", [spanvet.tool, spanvet.agent])
+def test_a_secret_inside_a_masked_argument_stays_masked_in_the_result(traced, decorator, credentials):
+    decorator(lambda credentials: "annabel used opensesame")(credentials)
+    assert traced.saw(f"annabel used {MASK}")
+
+
 def test_a_weak_password_does_not_mask_field_names():
     assert json.loads(captured({"password": "content", "content": 1})) == {"password": MASK, "content": 1}
 

@@ -5,11 +5,12 @@ import datetime
 import decimal
 import enum
 import functools
+import itertools
 import json
 import math
 import pathlib
 import uuid
-from collections.abc import AsyncIterable, Iterable, Mapping, Sequence, Set
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from spanvet.credentials import MASK, Secrets
@@ -24,6 +25,7 @@ _NODE_CHARS = 8
 _SHORT_TEXT, _SHORT_LIST = 200, 20
 _SCRUB_MARGIN = 4096  # a secret that straddles a cut is still recognised
 _SHORTEST_ECHO = 6
+_MAX_HIDDEN_VALUES = 40  # that are looked at inside one masked value
 _SHORTEST_KEY_LOOK = 19  # a shorter field name cannot be an API key, and is not searched
 
 _AS_TEXT = (uuid.UUID, decimal.Decimal, pathlib.PurePath, datetime.timedelta, complex, range)
@@ -70,9 +72,26 @@ class Capture:
             room //= 2  # escapes made it longer than counted
 
     def hide(self, value: object) -> str:
-        if isinstance(value, str) and len(value) >= _SHORTEST_ECHO and value != MASK and len(self._echoes) < 100:
+        if not isinstance(value, str):
+            for secret in self._secrets_in(value):
+                self.hide(secret)
+        elif len(value) >= _SHORTEST_ECHO and value != MASK and len(self._echoes) < 100:
             self._echoes |= {value}
         return MASK
+
+    def _secrets_in(self, masked: object) -> Iterator[str]:
+        """The texts near the top of a masked value, less fields with a harmless name, such as a login's `user`."""
+        found = [(masked, True)]
+        for value, is_secret in itertools.islice(found, _MAX_HIDDEN_VALUES):  # it grows meanwhile
+            if isinstance(value, str):
+                if is_secret:
+                    yield value
+            elif isinstance(value, list | tuple):
+                found += [(item, is_secret) for item in value[:_MAX_HIDDEN_VALUES]]
+            elif self.secrets:
+                fields = value.plain if type(value) is StandIn else _declared_fields(value) or value
+                items = itertools.islice(fields.items(), _MAX_HIDDEN_VALUES) if isinstance(fields, dict) else ()
+                found += [(item, isinstance(key, str) and self.secrets.named(key, item)) for key, item in items]
 
     def share_echoes(self, other: "Capture", text: str) -> None:
         """Both come to mask the secrets that either knows and `text` repeats."""
