@@ -79,13 +79,16 @@ def sqlite_row():
         (collections.namedtuple("Row", "id token")(1, "t"), {"id": 1, "token": MASK}),
         (sqlite_row(), {"id": 1, "password": MASK}),
         ([("Authorization", "x"), ("Accept", "y")], [["Authorization", MASK], ["Accept", "y"]]),
+        ([["X-Api-Key", "x"], ["Accept", "y"]], [["X-Api-Key", MASK], ["Accept", "y"]]),
+        ('[["X-Api-Key", "x"]]', f'[["X-Api-Key","{MASK}"]]'),
+        ({"columns": ["password", "email"]}, {"columns": ["password", "email"]}),
         ({(1, 2): Colour.RED, 3: {4}}, {"[1,2]": "red", "3": [4]}),
         ([datetime.date(2030, 1, 2), decimal.Decimal("1.50"), b"abc"], ["2030-01-02", "1.50", "<3 bytes>"]),
         ([float("nan"), 10**5000, np.int64(3), np.arange(2)], ["nan", "<int>", 3, [0, 1]]),
         ([Plain(), BrokenRepr(), object()], [{"total": 5}, "<BrokenRepr>", "<object>"]),
         ("half \ud83d", "half ?"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_values_become_json(value, expected):
     assert json.loads(captured([value])) == [expected]

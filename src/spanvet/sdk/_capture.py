@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import pathlib
+import re
 import uuid
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
@@ -28,6 +29,7 @@ _SHORTEST_ECHO = 6
 _MAX_HIDDEN_VALUES = 40  # that are looked at inside one masked value
 _SHORTEST_KEY_LOOK = 19  # a shorter field name cannot be an API key, and is not searched
 
+_PAIRS = re.compile(r'\[\s*\[\s*"')
 _AS_TEXT = (uuid.UUID, decimal.Decimal, pathlib.PurePath, datetime.timedelta, complex, range)
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
@@ -171,7 +173,8 @@ class Copier:
 
     def _mask_json(self, text: str) -> str:
         """Mask by name inside JSON that came as text. Text without a secret keeps its spelling."""
-        if self._secrets is None or not self._secrets.may_name_one(text) or (data := parsed(text)) is text:
+        may_hold_one = self._secrets is not None and (_PAIRS.match(text) or self._secrets.may_name_one(text))
+        if not may_hold_one or (data := parsed(text)) is text:
             return text
         masked = _dumps(Copier(self._capture, _NODE_CHARS * 2 * len(text)).copy(data))
         return masked if MASK in masked else text
@@ -211,15 +214,17 @@ class Copier:
         for item in items:
             if self._room <= self._reserve and not self.has_room(len(copy)):
                 break
-            copy.append(self.copy(item))
+            # A list of two that stands by itself is more likely two names, as in `columns=["pin", "city"]`.
+            masked = self._secret_pair(item) if type(item) is list and len(item) == 2 else None
+            copy.append(masked or self.copy(item))
         return copy
 
-    def _pair(self, pair: tuple[Any, Any]) -> list[Any]:
-        """Headers and query parameters often come as (name, value)."""
+    def _secret_pair(self, pair: Sequence[Any]) -> list[Any] | None:
+        """Headers and query parameters often come as (name, value). None unless the name is a secret's."""
         name, value = pair
         if self._secrets is not None and isinstance(name, str) and self._secrets.named(name, value):
             return [self.copy(name), self._capture.hide(value)]
-        return self._list(pair)
+        return None
 
     def _other(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -228,7 +233,8 @@ class Copier:
         if isinstance(value, Mapping):
             return self._mapping(value)
         if isinstance(value, Sequence | Set):
-            return self._pair(value) if isinstance(value, tuple) and len(value) == 2 else self._list(value)
+            masked = self._secret_pair(value) if isinstance(value, tuple) and len(value) == 2 else None
+            return masked or self._list(value)
         if hasattr(kind, "shape"):  # arrays and data frames
             is_small = hasattr(kind, "tolist") and math.prod(value.shape) <= _MAX_ARRAY_CELLS
             return self.copy(value.tolist() if is_small else repr(value))
