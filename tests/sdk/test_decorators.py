@@ -73,6 +73,8 @@ def test_a_turn_is_one_tree_in_its_session(traced):
         ({"session_id": "s", "what": "hi"}, "hi"),
         ({"language": "de", "question": "hi"}, "hi"),
         ({"history": [{"role": "user", "content": "old"}], "message": "hi"}, "hi"),
+        ({"history": [("user", "old"), ("assistant", "Yes")], "whatever": "hi"}, "hi"),
+        ({"history": [("user", "hi")], "tone": "kind"}, "hi"),
         ({"turns": [{"role": "system", "content": "Be kind"}, {"role": "user", "content": "hi"}]}, "hi"),
         ({"state": {"messages": [("human", "hi")]}}, "hi"),
         ({"city": "Oslo", "country": "Norway"}, None),

@@ -78,6 +78,11 @@ def test_plain_text_leaves_out_what_is_unknown(traced):
     assert (span.text("input"), span.text("output")) == ("How are you?", "Fine.")
 
 
+def test_a_setting_beside_a_history_is_no_message(traced):
+    spanvet.model(lambda **_: "ok")(messages=[*QUESTION, {"role": "assistant", "content": "It"}], tool_choice="auto")
+    assert traced.one().text("input") == "It"
+
+
 def test_where_the_models_name_comes_from(traced):
     class Client:
         model = "of-instance"

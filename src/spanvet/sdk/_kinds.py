@@ -20,7 +20,7 @@ from spanvet.sdk.sealing import guard
 
 _USER_TEXT = (
     *("user_message", "user_input", "user_query", "user_question", "user_prompt", "user_text", "message", "question"),
-    *("query", "prompt", "input", "text", "utterance", "msg", "request", "task", "content"),
+    *("query", "prompt", "input", "text", "utterance", "user_msg", "msg", "request", "task", "content"),
 )
 _SYSTEM_TEXT = ("system", "system_prompt", "system_message", "instructions")
 _CONTEXT = (*_SYSTEM_TEXT, "tools")
@@ -82,6 +82,10 @@ class AgentCall(Call):
     def is_user_text_named(self, arguments: dict[str, Any]) -> bool:
         return any(isinstance(arguments.get(name), str) for name in _USER_TEXT)
 
+    def awaits_user(self, last: Message) -> bool:
+        """Whether a history that ends so lacks this turn's question."""
+        return last["role"] in ("assistant", "system") and all(part["type"] != "tool_call" for part in last["parts"])
+
     def chat(self, arguments: dict[str, Any]) -> list[Message]:
         """The messages in the first argument that is a list of them, or is a graph's state that holds one."""
         for value in (arguments.get("messages"), *arguments.values()):
@@ -97,7 +101,8 @@ class AgentCall(Call):
             if self.is_secret(name, value):
                 self.record.capture.hide(value)
         messages = self.chat(arguments)
-        text = self.user_text(arguments) if not messages or self.is_user_text_named(arguments) else None
+        has_text = not messages or self.awaits_user(messages[-1]) or self.is_user_text_named(arguments)
+        text = self.user_text(arguments) if has_text else None
         if text is not None and messages[-1:] != [turn := text_message("user", text)]:
             messages.append(turn)
         if messages:
@@ -160,6 +165,9 @@ class ModelCall(AgentCall):
             facts["gen_ai.request.model"] = model = well_formed(str.__str__(model))
         self._defaults = target.parameters.defaults
         return f"chat {model}" if model else "chat", target.facts | facts
+
+    def awaits_user(self, last: Message) -> bool:
+        return False  # a string beside a model's messages is more likely a setting, such as `tool_choice`
 
     def take_input(self, arguments: dict[str, Any]) -> None:
         super().take_input(arguments)
