@@ -83,6 +83,13 @@ def test_a_setting_beside_a_history_is_no_message(traced):
     assert traced.one().text("input") == "It"
 
 
+@pytest.mark.parametrize("field", ["message", "delta"])
+def test_several_choices_are_marked_as_alternatives(traced, field):
+    choices = [{"index": index, field: {"content": text}} for index, text in enumerate(["Yes", "No"])]
+    spanvet.model(lambda: {"choices": choices})()
+    assert traced.one().get("gen_ai.request.choice.count") == 2
+
+
 def test_where_the_models_name_comes_from(traced):
     class Client:
         model = "of-instance"

@@ -63,6 +63,7 @@ class Reply:
         self._usage: dict[str, int] = {}
         self._beside_input: dict[str, int] = {}
         self._finish_reasons: dict[int, str] = {}
+        self._choices = 1
         self._whole: list[Message] = []
         self._blocks: dict[int, dict[object, _Block]] = {}
 
@@ -71,6 +72,8 @@ class Reply:
         if "input_tokens" in usage:
             usage["input_tokens"] += sum(self._beside_input.values())
         facts = self._about | {f"gen_ai.usage.{name}": count for name, count in usage.items()}
+        if self._choices > 1:
+            facts["gen_ai.request.choice.count"] = self._choices
         if self._finish_reasons:
             facts["gen_ai.response.finish_reasons"] = list(self._finish_reasons.values())
         return facts
@@ -141,6 +144,8 @@ class Reply:
             else:
                 continue
             is_reply = True
+            if index and type(index) is int:
+                self._choices = max(self._choices, index + 1)
             if reason := get_text(choice, "finish_reason"):
                 self._finish_reasons[index] = reason
         return is_reply
