@@ -93,6 +93,14 @@ def test_an_agent_reports_the_users_text_only_where_it_is_evident(traced, argume
         assert span.json("spanvet.input") == arguments
 
 
+@pytest.mark.parametrize(("ended", "is_in_turn"), [(None, True), ("new", True), ("old", False)])
+def test_the_end_of_another_session_is_no_part_of_this_turn(traced, ended, is_in_turn):
+    with spanvet.session("new"):
+        spanvet.agent(lambda: spanvet.end_session(ended))()
+    end, turn = traced.spans()
+    assert (end.session, end.trace == turn.trace) == (ended or "new", is_in_turn)
+
+
 def test_tool_arguments_are_named_without_the_instance_or_a_frameworks_context(traced):
     @dataclasses.dataclass
     class RunContext:

@@ -11,6 +11,7 @@ from opentelemetry import trace
 from opentelemetry.context import get_current
 from opentelemetry.sdk.trace import TracerProvider
 
+from spanvet import marks
 from spanvet.sampling import parse_share
 from spanvet.sdk import _neighbours
 from spanvet.sdk._call import Call
@@ -111,10 +112,15 @@ def flush(timeout_seconds: float = 10.0) -> bool:
 
 def end_session(id: str | int | UUID | None = None) -> None:
     """Say that a session is over, by default the current one, so that `spanvet serve` scores it without waiting."""
+    around = current_session()
     with session(id):
-        if Call.processor and current_session():
+        if Call.processor and (ended := current_session()):
+            parent, trace_id = get_current(), trace.get_current_span().get_span_context().trace_id
+            # A trace has one session. A test run's trace is kept, as its id shields the real session of that name.
+            if not (around and around.id == ended.id) and not marks.run_of(trace_id):
+                parent = trace.set_span_in_context(trace.INVALID_SPAN, parent)
             facts = {"spanvet.session.ended": True}
-            Call.processor.start_span("end_session", get_current(), trace.SpanKind.INTERNAL, facts).end()
+            Call.processor.start_span("end_session", parent, trace.SpanKind.INTERNAL, facts).end()
 
 
 def _names(names: bool | Iterable[str] | None) -> bool | tuple[str, ...] | None:
