@@ -10,6 +10,7 @@ _TRACE_PREFIX = "7e57ca5e5d"  # a random id starts so once in 10^12
 TRACE = rf"^{_TRACE_PREFIX}([0-9a-f]{{8}})"
 SESSION = r"spanvet-([0-9a-f]{8})-"
 TURN_SCOPE = "spanvet.run"  # of the span that the runner puts around each turn
+BLANKS = ("", "None", "null", "undefined", "unknown")  # what code writes for an id or a name that it does not have
 
 
 def new_run_id() -> str:

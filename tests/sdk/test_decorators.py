@@ -101,6 +101,15 @@ def test_the_end_of_another_session_is_no_part_of_this_turn(traced, ended, is_in
     assert (end.session, end.trace == turn.trace) == (ended or "new", is_in_turn)
 
 
+@pytest.mark.parametrize("blank", ["None", "unknown"])
+def test_traces_with_a_blank_session_id_are_drawn_one_by_one(traced, blank):
+    traced.configure(share=0.5)
+    with spanvet.session(blank):
+        for _ in range(60):
+            spanvet.step(len)("x")
+    assert 0 < len(traced.spans()) < 60
+
+
 def test_tool_arguments_are_named_without_the_instance_or_a_frameworks_context(traced):
     @dataclasses.dataclass
     class RunContext:

@@ -45,8 +45,9 @@ class SessionSampler:
     def note(self, span: ReadableSpan, session_id: str, share: float) -> None:
         """Decides the span's trace, if the span is in a session or names one."""
         attributes = span.attributes or {}
-        named = (str(attributes[key]) for key in _SESSION_KEYS if attributes.get(key, "") != "")
-        if name := session_id or next(named, None):
+        named = (str(attributes[key]) for key in _SESSION_KEYS if key in attributes)
+        names = (name for name in named if name not in marks.BLANKS)
+        if name := next(names, None) if session_id in marks.BLANKS else session_id:
             with self._lock:
                 self._decide(span.context, name, share)
 

@@ -7,6 +7,7 @@ from typing import get_args
 
 import polars as pl
 
+from spanvet import marks
 from spanvet.sessions import digests, jsons, tree
 from spanvet.sessions.columns import first_text, spread
 from spanvet.sessions.dialects import DIALECTS
@@ -30,8 +31,6 @@ LOG_COLUMNS = [
 ]
 _COUNTS = [fact for fact in get_args(Fact) if fact.endswith("_tokens")]
 _NAMES = ("session", "name", "agent", "model", "provider", "response_id", "call_id")
-# What code writes for a name that it does not have.
-_BLANKS = ["", "None", "null", "undefined", "unknown"]
 # Attributes that say what a step is. The others are the application's own, which users filter and group by.
 _CONVENTIONS = (
     r"^(gen_ai\.|llm\.|embedding\.|retrieval\.|tool\.|input\.|output\.|openinference\.|spanvet\.|pydantic_ai\.|logfire\."
@@ -155,7 +154,7 @@ def _facts(spans: pl.DataFrame, recorded: Recorded, mapped: Mapping[str, Sequenc
     def first(fact: str) -> pl.Expr:
         options = [source for source in sources[fact] if applies(source)]
         if fact in _NAMES:
-            options = [source.replace(_BLANKS, None) for source in options]
+            options = [source.replace(marks.BLANKS, None) for source in options]
         return first_text(*options or [pl.lit(nothing)]).alias(fact)
 
     # As a lazy query, what several sources share is worked out once.
