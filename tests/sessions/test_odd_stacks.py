@@ -152,6 +152,25 @@ def test_a_fallback_around_a_failed_call_is_a_call_of_its_own(reply, usage, inne
     assert sql("SELECT input, output FROM traces") == [("Hi", reply)]
 
 
+@pytest.mark.parametrize(
+    ("scope", "returned", "reply"),
+    [
+        ("spanvet", {"spanvet.output": '["Draft.",["a source"]]'}, "Draft"),
+        ("spanvet", {"spanvet.output": '["Draft",0.9]'}, "Draft"),
+        ("spanvet", {"spanvet.output": "<JSONResponse>"}, "Draft"),
+        ("spanvet", {"spanvet.output": '["tea","milk"]'}, '["tea","milk"]'),
+        ("spanvet", {"spanvet.output": "<DONE>"}, "<DONE>"),
+        ("spanvet", {"gen_ai.output.messages": [said("assistant", '["a",[1]]')]}, '["a",[1]]'),
+        ("spanvet", {"gen_ai.output.messages": [said("assistant", "")]}, ""),
+        ("other", {"gen_ai.output.messages": [said("assistant", "")]}, "Draft"),
+    ],
+)
+def test_what_an_agent_returns_is_its_reply_only_if_it_is_text(scope, returned, reply):
+    root = span("agent", AGENT | returned, at=(0, 9))
+    load(request([root, chat("Hi", "Draft", parent=root, at=(1, 2))], scope=scope))
+    assert sql("SELECT output FROM traces") == [(reply,)]
+
+
 def test_a_turn_whose_last_call_failed_has_no_reply():
     root = span("agent", AGENT, at=(0, 9))
     load([root, chat("Hi", "billing", parent=root, at=(1, 2)), chat("Hi", parent=root, at=(3, 4), failed=True)])

@@ -13,6 +13,10 @@ _DOCUMENT_TEXTS = [
     f"${at}[*].{key}" for at in ("", ".documents", ".output") for key in ("page_content", "content", "text")
 ]
 _IS_WORDS = (col("type") == "text") & (col("text").str.len_bytes() > 0)
+# How the decorators record a returned "". Other libraries may write the same for a reply that they did not capture.
+_SAID_NOTHING = (col("scope") == "spanvet") & (
+    col("reply") == '[{"role":"assistant","parts":[{"type":"text","content":""}]}]'
+)
 
 
 def _last_user_text(parts: pl.DataFrame, by: str) -> pl.DataFrame:
@@ -84,7 +88,19 @@ def _enclosing(spans: pl.DataFrame, calls: pl.DataFrame, side: messages.Side) ->
     alone = spans.filter(has_value & ~col("unheard")).join(calls, on="trace", how="anti")
     alone = alone.sort("depth", col("kind") != "agent", col("span") * (1 if side == "input" else -1))
     found = pl.concat([spans[around[around != NONE]], alone.unique("trace", keep="first")])
-    return found.select("trace", _texts_of(found, side).alias("words"), raw=side)
+    words = pl.lit(_texts_of(found, side))
+    if side == "output":
+        words = pl.when(_SAID_NOTHING).then(pl.lit("")).otherwise(words)
+    return found.select("trace", words=words, raw=side)
+
+
+def _is_object(words: pl.Expr, raw: pl.Expr, spoken: pl.Expr) -> pl.Expr:
+    """Whether a returned value only reads as text: an object's dump or placeholder, or `answer, sources`."""
+    as_is = pl.when(words == raw).then(raw)
+    is_tuple = (jsons.text(as_is, "$[0]") == spoken) | as_is.str.contains(r'^\["([^"\\]|\\.)*", ?[\[{](?s:.*)\]$')
+    is_placeholder = as_is.str.contains(r"^<([A-Z]\w*[a-z]\w*|\d+ bytes)>$")
+    is_dump = words.str.contains(r"^(<[\w.]+ object |[A-Z]\w+\((?s:.*)\)$)")
+    return (is_dump | is_placeholder | is_tuple).fill_null(False)
 
 
 def read(
@@ -104,7 +120,7 @@ def read(
     asked = asked.join(first.select("trace", "is_new", spoken="input"), on="trace", how="left").select(
         "trace", input=pl.coalesce(words, spoken, raw), is_new=words.is_not_null() | col("is_new").fill_null(True)
     )
-    is_object_dump = words.str.contains(r"^(<[\w.]+ object |[A-Z]\w+\((?s:.*)\)$)") & spoken.is_not_null()
+    is_object_dump = _is_object(words, raw, spoken) & spoken.is_not_null()
     answered = traces.select("trace").join(_enclosing(spans, last, "output"), on="trace", how="left")
     # What an earlier call said is no answer if the last one failed.
     is_answer = col("asks").is_null() & ~col("failed")
