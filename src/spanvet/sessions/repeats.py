@@ -128,20 +128,22 @@ def _is_longer() -> pl.Expr:
 
 
 def _uncounted_twins(calls: pl.DataFrame) -> pl.DataFrame:
-    """Twins of which one lacks token counts. They share the model or the reply, and differ in neither."""
+    """Twins of which one lacks token counts. They share the model or the outcome, and differ in neither."""
     pairs = twins(calls.filter(col("input_tokens").is_null().any().over("trace")), ["trace", "kind"])
     if pairs.is_empty():
         return pairs
     calls = calls.filter(col("id").is_in(pairs["id"].implode()))
     model = col("model").str.to_lowercase().str.replace(r"^.*/", "").str.replace(DATE, "")
-    own = calls.select("id", "input_tokens", model).join(_said(calls), left_on="id", right_on="span", how="left")
+    own = calls.select("id", "input_tokens", "failed", model)
+    own = own.join(_said(calls), left_on="id", right_on="span", how="left")
     same_model = col("model") == col("model_twin")
     same_reply = col("said").list.set_intersection("said_twin").list.len() > 0
+    same_outcome = pl.when(col("failed") & col("failed_twin")).then(True).otherwise(same_reply)
     return (
         pairs.join(own, on="id")
         .join(own, left_on="id_twin", right_on="id", suffix="_twin")
         .filter(col("input_tokens").is_null() | col("input_tokens_twin").is_null())
-        .filter(same_model | same_reply, (same_model & same_reply).fill_null(True))
+        .filter(same_model | same_outcome, (same_model & same_outcome).fill_null(True))
         .select(pairs.columns)
     )
 
