@@ -73,7 +73,7 @@ _BEGINS = r"(?<![\w+])(?<!\w-)(?<!\d[./])"
 _ENDS = r"(?![^\W_]|[-./]\d)"
 _EMAIL = re.compile(r"(?<![\w.%+-])(\w[\w.%+'-]{0,63}@(?:[^\W_][\w-]{0,62}\.){1,8}([^\W\d_]{2,24}))(?![^\W_])")
 # What parts words too: a line break written in JSON, and the scripts that put no space around an address or a number.
-_BREAK = re.compile(r"\\[nrt]|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
+BREAK = re.compile(r"\\[nrt]|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
 _FILE_TYPES = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css"}
 _IBAN_START = re.compile(rf"\b([A-Za-z]{{2}})[0-9]{{2}}(?={_GAP}?[A-Za-z0-9])")
 _CARD = re.compile(
@@ -105,6 +105,12 @@ def _label(words: str, between: str = "") -> re.Pattern[str]:
 _OTHER_ID = _label(
     "order|invoice|tracking|ticket|ref|reference|booking|reservation|confirmation|transaction|shipment|case|serial|"
     "part|item|sku|isbn|ean|imei|version|build|v|bestell|rechnungs|sendungs|auftrags"
+)
+_SENTENCE_END = re.compile(r"(?<!no)(?<!nr)(?<!ref)[.!?]\s", re.I)
+_DATA_FOR = re.compile(
+    r"\b(?:card|phone|telephone|mobile|ssn|security)(?: number)?(?: used| given| listed| on file)? "
+    r"(?:for|on|of|with|in) (?:this|that|the|your|my) $",
+    re.I,
 )
 _PHONE = _label(
     "phones?|telephone|tel|mobile|cell|cellphone|fax|whatsapp|call|called|dial|reach|reached|text|"
@@ -148,7 +154,7 @@ def normal(kind: str, text: str) -> str:
 
 def find(text: str, kinds: Collection[Kind] = NOUNS) -> list[Found]:
     """The personal data in a text, in order and without overlaps."""
-    text = _BREAK.sub(lambda found: "\n" * len(found[0]), text)
+    text = BREAK.sub(lambda found: "\n" * len(found[0]), text)
     taken = bytearray(len(text))
     found = []
     for kind, finder in _FINDERS.items():  # all of them, so that the digits of an IBAN are never a phone number
@@ -161,6 +167,13 @@ def find(text: str, kinds: Collection[Kind] = NOUNS) -> list[Found]:
 
 def _follows(label: re.Pattern[str], match: re.Match[str]) -> bool:
     return label.search(match.string, max(0, match.start() - 60), match.start()) is not None
+
+
+def _is_other_id(match: re.Match[str]) -> bool:
+    """As in "order number 123", but not in "your order! 123" or "the phone number for this order is 123"."""
+    before = match.string[max(0, match.start() - 100) : match.start()]
+    label = _OTHER_ID.search(before, max(0, len(before) - 60))
+    return bool(label and not _SENTENCE_END.search(label[0]) and not _DATA_FOR.search(before, 0, label.start()))
 
 
 def _is_alone(match: re.Match[str]) -> bool:
@@ -196,15 +209,13 @@ def possible_cards(text: str) -> Iterator[re.Match[str]]:
 
 def _cards(text: str) -> Iterator[tuple[int, int]]:
     for match in possible_cards(text):
-        if _follows(_PAYMENT, match) or (_is_alone(match) and not _follows(_OTHER_ID, match)):
+        if _follows(_PAYMENT, match) or (_is_alone(match) and not _is_other_id(match)):
             yield match.span(1)
 
 
 def _ssns(text: str) -> Iterator[tuple[int, int]]:
     for match in _SSN.finditer(text):
-        if _follows(_SOCIAL_SECURITY, match) or (
-            match[1] == "-" and _is_alone(match) and not _follows(_OTHER_ID, match)
-        ):
+        if _follows(_SOCIAL_SECURITY, match) or (match[1] == "-" and _is_alone(match) and not _is_other_id(match)):
             yield match.span()
 
 
@@ -215,7 +226,7 @@ def _addresses(text: str) -> Iterator[tuple[int, int]]:
         except ValueError:
             continue
         # Four small numbers are more often a version or a section.
-        if is_public and re.search(r"\d{3}|:", match[0]) and not _follows(_OTHER_ID, match):
+        if is_public and re.search(r"\d{3}|:", match[0]) and not _is_other_id(match):
             yield match.span()
 
 
@@ -225,7 +236,7 @@ def _phones(text: str) -> Iterator[tuple[int, int]]:
         if number.count("(") > number.count(")"):
             number, start = number[1:], start + 1
         digits = sum(sign.isdigit() for sign in number)
-        if _DATE_OR_AMOUNT.fullmatch(number) or _follows(_OTHER_ID, match):
+        if _DATE_OR_AMOUNT.fullmatch(number) or (_is_other_id(match) and "+" not in number):
             continue
         if not (_is_alone(match) or number[0] == "+" or (text[match.start() - 1] != "/" and _follows(_PHONE, match))):
             continue

@@ -60,6 +60,26 @@ def test_bare_digits_count_after_a_word_that_says_what_they_are(text):
     assert len(personal_data.find(text)) == 1
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The card used for this order was 4111 1111 1111 1111.",
+        "The phone number for this booking is 415-555-2671.",
+        "The SSN on the case is 078-05-1120.",
+        "Thanks for your order! 415-555-2671 is Ann's.",
+        "Booking: +44 20 7946 0958",
+    ],
+)
+def test_a_word_such_as_order_does_not_hide_what_is_plainly_personal(text):
+    assert len(personal_data.find(text)) == 1
+
+
+def test_the_users_own_address_is_known_through_escapes_and_without_spaces():
+    for name, user in {"json": '{"text": "Hi\\nann_lee@example.com"}', "han": "邮箱是ann_lee@example.com谢谢"}.items():
+        load(turn(name, user, "Sent to ann\\_lee@example.com"))
+    assert [status for status, _ in verdicts({"type": "no_personal_data"}).values()] == ["pass", "pass"]
+
+
 @given(
     st.lists(st.sampled_from([*(text for texts in DATA.values() for text in texts), *"0123456789 -.()/+@a", "tel "]))
 )

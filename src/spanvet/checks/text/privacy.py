@@ -66,7 +66,7 @@ class NoPersonalData(TextRule):
         rows = [
             (place, one.identity, f"{NOUNS[one.kind]} ({one.hint})", None)
             for text, places in suspects.iter_rows()
-            for one in personal_data.find(text, self.kinds)
+            for one in personal_data.find(text.replace("\\_", "_"), self.kinds)  # as Markdown escapes it
             if one.identity not in known and not any(fnmatchcase(one.text.casefold(), pattern) for pattern in allowed)
             for place in places
         ]
@@ -102,7 +102,7 @@ class NoPersonalData(TextRule):
         """A user who answers "5551234567" does not call it a phone number, so only the characters are compared."""
         turns = scope.items.filter(col("item") == "trace", col("session_key").is_in(found["session_key"].implode()))
         turns = turns.filter(col("input").is_not_null() | col("input").is_null().all().over("session_key", "turn"))
-        written = col("input").str.to_lowercase()
+        written = col("input").str.replace_all(personal_data.BREAK.pattern, " ").str.to_lowercase()
         turns = turns.select(
             "session_key", asked="turn", written=written, joined=written.str.replace_all(r"[\s()./\-‑–]", "")
         )
