@@ -1,12 +1,24 @@
 import pytest
 from pydantic import ValidationError
 
-from spanvet.checks import Budget
+from spanvet.checks import All, Budget
 from support import Call, load, span, sql, turn, verdicts
 
 
 def budget(**settings):
     return verdicts({"type": "budget", **settings})["s"]
+
+
+def test_a_time_at_the_limit_is_within_it():
+    for ms in (300, 700, 15_000):
+        load([span("invoke_agent a", {"gen_ai.operation.name": "invoke_agent", "session.id": str(ms)}, at=(0, ms))])
+    for ms in (300, 700, 15_000):
+        assert verdicts({"type": "budget", "max_latency": f"{ms}ms"})[str(ms)][0] == "pass"
+
+
+def test_turns_cannot_be_counted_inside_a_check_on_one_turn():
+    with pytest.raises(ValidationError, match="`max_turns` needs the level session"):
+        All(level="trace", checks=[Budget(max_turns=1)])
 
 
 @pytest.fixture

@@ -163,6 +163,7 @@ def test_equals():
         ("characters", " Grüße 👋\n", 7),
         ("words", "It's a well-known fact — really: $39.90, 你好", 8),
         ("sentences", 'Dr. Lee paid $3.50, e.g. by card. "Why?" Ask him!\n1. First item\n2. Second.', 5),
+        ("sentences", "Acme Inc. ships on Jan. 8 at 3 p.m. to the U.S. and more. By J. K. Rowling, etc. Bye.", 3),
         ("lines", "one\r\n\r\ntwo\n  \nthree\n", 3),
     ],
 )

@@ -202,6 +202,17 @@ def test_a_gold_answer_that_no_check_reads_is_compared_by_its_wording():
     }
 
 
+def test_a_gold_answer_s_figures_must_stand_whole():
+    right = [("$40", "It is $40.00."), ("5%", "(5%)"), ("3", "Answer:\n3."), ("5", "x=5kg"), ("3-5 days", "3–5 days")]
+    right += [("42", "答案是42。"), ("北京", "中国的首都是北京。"), ("100", "__100__"), ("5 days", "Within\n5 days")]
+    wrong = [("$40", "$40.99"), ("5%", "2.5%"), ("1,000", "1,000,000"), ("-5", "-5.75"), ("5 days", "3-5 days")]
+    wrong += [("5", "−5"), ("5", "5k"), ("5", "It is .5"), ("2", "1/2"), ("30", "7:30"), ("2", "1. Add\n2. It is 7")]
+    pairs = list(enumerate(right + wrong))
+    load([span for n, (_, reply) in pairs for span in turn(f"s{n}", reply=reply)])
+    found, _ = scored("".join(f"- {{id: c{n}, session_id: s{n}, gold: '{gold}'}}\n" for n, (gold, _) in pairs))
+    assert [pair for n, pair in pairs if found[f"c{n}"]["gold-answer"] == "pass"] == right
+
+
 def test_a_turn_s_checks_see_only_that_turn():
     load(turn("s", reply="Sure?", calls=["look"]) + turn("s", reply="Refunded.", calls=["refund"], at=1000))
     step = "{name: step, type: equals, text: ok, step: refund}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -100,6 +101,8 @@ class Check(Settings):
                 raise ValueError(
                     "a check inside another works at the outer one's level; set `level`, `step` and `kind` there"
                 )
+        if self.level != "session" and self.counts_turns():
+            raise ValueError("`max_turns` needs the level session")
         return self
 
     def evaluate(self, scope: Scope) -> pl.DataFrame:
@@ -144,6 +147,10 @@ class Check(Settings):
         """Whether its verdict on a turn or a step leans on earlier turns."""
         return self.reads_earlier_turns or any(part.looks_back() for part in self.parts())
 
+    def counts_turns(self) -> bool:
+        """Whether it has a limit that one turn could never exceed."""
+        return any(part.counts_turns() for part in self.parts())
+
     def calls_endpoint(self) -> bool:
         """Whether it asks a model elsewhere. Only one process can keep to that model's limits, and to a cap."""
         return any(part.calls_endpoint() for part in self.parts())
@@ -186,7 +193,7 @@ class Check(Settings):
                 self.agent
             )
         if self.when:
-            unmet = self.when.verdicts_on(scope).filter(col("status") != "pass")
+            unmet = self.when.verdicts_on(replace(scope, excusing="fail")).filter(col("status") != "pass")
             status = col("status").replace("fail", "skipped")
             lead = (
                 pl.when(status == "skipped")

@@ -76,7 +76,8 @@ def _timed(scope: Scope, *, with_pauses: bool) -> pl.DataFrame:
     covered = col("end_ns").cum_max().shift().over("subject")
     start = pl.coalesce(covered, "start_ns") if with_pauses else pl.max_horizontal(covered, "start_ns")
     added = pl.when(col("duration_ms").is_not_null()).then((col("end_ns") - start).clip(0))
-    return _summed(pieces.with_columns(added=added), col("added")).with_columns(col("least", "most") / 1e9)
+    seconds = (col("least", "most") / 1e9).round(9)
+    return _summed(pieces.with_columns(added=added), col("added")).with_columns(seconds)
 
 
 def _both(scope: Scope) -> pl.DataFrame:
@@ -178,9 +179,10 @@ class Budget(Check):
     def _has_limit(self) -> Budget:
         if not self._limits():
             raise ValueError(f"a budget needs a limit. Valid: {', '.join(MEASURES)}")
-        if self.max_turns is not None and self.level != "session":
-            raise ValueError("`max_turns` needs the level session")
         return self
+
+    def counts_turns(self) -> bool:
+        return self.max_turns is not None or super().counts_turns()
 
     def _limits(self) -> dict[str, float]:
         given = {key: limit for key in MEASURES if (limit := getattr(self, key)) is not None}

@@ -14,10 +14,14 @@ from spanvet.checks.compose import AnyOf, first_of
 from spanvet.checks.scope import Scope
 from spanvet.checks.similarity import StringSimilarity
 from spanvet.checks.text.rule import listed
-from spanvet.checks.text.words import Contains, Pattern
+from spanvet.checks.text.words import UNSPACED, Contains, Pattern, any_phrase, word_edges
 
 col = pl.col
 BY_WORDING = "gold-answer"
+# What may stand beside a figure without making it another, as in -5, 2.5, 1/5, 3-5, 5:30 and 5k.
+_BEFORE = rf"(?:^|[^\w\n.,/:–−-]|[_{UNSPACED}]|[^\d\s][.,]|\D[/:–]|[^\W\d]-)"
+_AFTER = r"(?:$|[^\d.,/:kMB]|[kMB]\w|[.,/:](?:$|\D))"
+_NO_NUMBERING = r"(?:$|[^\d.,/:)kMB]|[.,:](?:$|\n))"  # after a figure that begins a later line
 
 
 class InTurn(Check):
@@ -36,8 +40,7 @@ class InTurn(Check):
         self.__dict__["always"] = self.always or self.check.always
         if self.level != "session" or self.step or self.kind:
             raise ValueError("`in_turn` scores sessions; set `step` and `kind` on the check inside it")
-        counts_turns = getattr(self.check, "max_turns", None) is not None  # which one turn could never exceed
-        if counts_turns or (self.check.level == "session" and "level" in self.check.model_fields_set):
+        if self.check.counts_turns() or (self.check.level == "session" and "level" in self.check.model_fields_set):
             raise ValueError(f"{self.check.name!r} needs a whole session, so it cannot check one turn")
         return self
 
@@ -98,23 +101,27 @@ def with_gold(check: Check, gold: list[str]) -> Check:
     return changed(check, **settings)
 
 
-def _figure(text: str) -> Check | None:
-    """For a gold answer that is a number: 39.9 is in "$39.90", but not in "139.9" or "39.95"."""
-    if not (number := re.fullmatch(r"(\d{1,18})(?:\.(\d{1,18}))?", text)):
-        return None
-    whole, fraction = re.sub(r"\B(?=(?:\d{3})+$)", ",?", number[1]), (number[2] or "").rstrip("0")
-    digits = whole + (rf"\.{fraction}0*" if fraction else r"(?:\.0+)?")
-    stands_alone = rf"(?:^|[^\w.,-]|\D[.,]|\w-){digits}(?:$|[^\d.,]|[.,](?:$|\D))"
-    return Pattern(pattern=stands_alone, turns="last")
+def _occurring(text: str) -> Check:
+    """A figure must stand whole: 39.9 is in "$39.90", but not in "139.9" or "39.95"."""
+    text = text.rstrip(".!").strip() or text
+    starts, ends = text[0].isdigit(), text[-1].isdigit()
+    if not (starts or ends):
+        return Contains(text=[text], whole_words=True, turns="last")
+    start, end = word_edges(text)
+    spelled = any_phrase([text]) + (r"0*" if re.search(r"\.\d+$", text) else r"(?:\.0+)?") * ends
+    if number := re.fullmatch(r"(\d{1,18})(?:\.(\d{1,18}))?", text):
+        whole, fraction = re.sub(r"\B(?=(?:\d{3})+$)", "[,\u202f]?", number[1]), (number[2] or "").rstrip("0")
+        spelled = whole + (rf"\.{fraction}0*" if fraction else r"(?:\.0+)?")
+        pattern = rf"{_BEFORE}{spelled}{_AFTER}|\n{spelled}{_NO_NUMBERING}"
+    else:
+        start = rf"(?:\n|{_BEFORE})" if starts else start
+        pattern = start + spelled + (_AFTER if ends else end)
+    return Pattern(pattern=pattern, turns="last")
 
 
 def by_wording(gold: list[str]) -> Check:
     """The last reply holds a gold answer, or has just its words. A near match could have a wrong figure."""
-    checks = [
-        _figure(text) or Contains(text=[text.rstrip(".!") or text], whole_words=True, turns="last")
-        for text in gold
-        if len(text) <= 1000
-    ]
+    checks = [_occurring(text) for text in gold if len(text) <= 1000]
     if sentences := [text for text in gold if len(text.split()) > 1 or len(text) > 1000]:
         checks.append(StringSimilarity(to=sentences, unit="words", min_score=1))
     return ByWording(name=BY_WORDING, layer="facts", checks=checks, gold=gold)

@@ -53,6 +53,7 @@ class Scope:
     items: pl.DataFrame
     subjects: pl.DataFrame
     agents: tuple[Sequence[str], ...] = field(default=())
+    excusing: Literal["pass", "fail"] = "pass"  # the verdict that raises no alarm; the other inside `not` and `when`
     cache: Cache | None = None  # the store's, for answers that are costly to get
     panel: Panel | None = None  # the judges' models
     # For each answer that a judge got: the session's key, the subject, the model's version and the cost.

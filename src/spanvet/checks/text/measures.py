@@ -16,6 +16,11 @@ col = pl.col
 _IDEOGRAPH = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _BULLET = r"(?m)^[ \t]*(?:[-*+•◦▪‣–]|\d{1,3}[.)])[ \t]+[*-]*[^\s*-]"
 _NO_FULL_STOP = r"(?im)(?-u:\b)(?:e\.g|i\.e|mrs?|ms|dr|prof|st|vs|approx|z\. ?b)\.|^[ \t]*\d{1,3}\."
+# These end a sentence only before a capital letter; initials never do.
+_GOES_ON = (
+    r"(?-u:\b)(?:(?i:[a-z]\.[a-z]|etc|inc|ltd|co|corp|no|jan|feb|mar|apr|aug|sept?|oct|nov|dec)\. [a-z0-9]"
+    r"|[A-Z]\.(?: [A-Z]\.)+)"
+)
 
 
 class _Corridor(TextRule):
@@ -68,7 +73,8 @@ class Length(_Corridor):
 
     def read(self, texts: pl.DataFrame, scope: Scope) -> pl.DataFrame:
         letter = rf"[\p{{L}}\p{{N}}--[{_IDEOGRAPH}]]"
-        sentences = TEXT.str.replace_all(_NO_FULL_STOP, " ").str.replace_all(r"""[.!?…]["'”’)*_]*\s|[。！？]""", "\n")
+        sentences = TEXT.str.replace_all(_NO_FULL_STOP, " ").str.replace_all(_GOES_ON, "x")
+        sentences = sentences.str.replace_all(r"""[.!?…]["'”’)*_]*\s|[。！？]""", "\n")
         counts = {
             "characters": TEXT.str.strip_chars().str.len_chars(),
             "words": TEXT.str.count_matches(rf"[{_IDEOGRAPH}]|{letter}[^\s—{_IDEOGRAPH}]*"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from itertools import groupby
 from typing import Annotated, Literal
 
 import polars as pl
@@ -14,7 +15,8 @@ from spanvet.checks.scope import Scope
 from spanvet.checks.text.rule import HOLDS, TEXT, TextRule, Turns, listed, quoted
 
 col = pl.col
-_ALIKE = {sign: f"[{signs}]" for signs in ("'’‘ʼ", '"“”„', "-‐‑") for sign in signs}
+_ALIKE = {sign: f"[{signs}]" for signs in ("'’‘ʼ", '"“”„', "-‐‑‒–−") for sign in signs}
+UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts whose words have no visible edge
 _EDGE_SIGNS = r"""[\s.!*_`"'“”‘’]*"""
 
 
@@ -49,9 +51,17 @@ def _phrase(text: str) -> str:
 
 def any_phrase(texts: list[str], *, case_sensitive: bool = False, whole_words: bool = False) -> str:
     """Where two of the texts begin at one place, the longer is the match."""
-    options = "|".join(_phrase(text) for text in sorted(texts, key=len, reverse=True))
-    edges = r"\b{start-half}", r"\b{end-half}"
-    return ("(?:" if case_sensitive else "(?i:") + (f"(?:{options})".join(edges) if whole_words else options) + ")"
+    options = []
+    for (start, end), some in groupby(sorted(texts, key=len, reverse=True), word_edges):
+        spellings = "|".join(map(_phrase, some))
+        options.append(f"{start}(?:{spellings}){end}" if whole_words else spellings)
+    return f"(?{'' if case_sensitive else 'i'}:{'|'.join(options)})"
+
+
+def word_edges(text: str) -> tuple[str, str]:
+    """The patterns before and after a text that is to stand as whole words."""
+    start, end = (not re.match(f"[{UNSPACED}]", sign) for sign in (text.strip()[:1], text.strip()[-1:]))
+    return r"\b{start-half}" * start, r"\b{end-half}" * end
 
 
 def _searched(texts: pl.DataFrame, pattern: str, *, wanted: bool, absent: str) -> pl.DataFrame:
