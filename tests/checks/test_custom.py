@@ -132,6 +132,26 @@ def test_one_agents_steps(shop):
     assert verdicts(check)["bad"] == ("pass", "['refund']")
 
 
+def test_one_agents_replies_and_totals():
+    def agent(name, **place):
+        return span(f"invoke_agent {name}", {**invoked, "gen_ai.agent.name": name}, **place)
+
+    def chat(parent, reply, at):
+        said_so = {"gen_ai.output.messages": json.dumps([said("assistant", reply)]), "gen_ai.usage.input_tokens": at}
+        return span("chat m", {"gen_ai.operation.name": "chat", **said_so}, parent=parent, at=(at, at + 5))
+
+    invoked = {"gen_ai.operation.name": "invoke_agent", "gen_ai.conversation.id": "s"}
+    inner = agent("research", parent=(root := agent("boss", at=(0, 100))), at=(1, 50))
+    load([chat(inner, "Notes", 10), inner, chat(root, "Answer", 60), root])
+
+    def shown(turn: Trace):
+        return True, f"{turn.output} {turn.input_tokens}"
+
+    assert verdicts(spanvet.check(shown, agent="research")) == {"s": [("pass", "Notes 10")]}
+    totals = query("SELECT session_id, true AS passed, input_tokens AS reason FROM sessions", agent="research")
+    assert verdicts(totals) == {"s": ("pass", "10")}
+
+
 @pytest.mark.parametrize(
     "check",
     [{"type": "python", "function": lambda session: True}, {"type": "sql", "query": "FROM sessions WHERE false"}],

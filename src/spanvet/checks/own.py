@@ -24,7 +24,7 @@ class OwnCheck(Check):
         raise NotImplementedError
 
     def judge(self, scope: Scope, items: pl.DataFrame) -> pl.DataFrame:
-        """`evaluate`, given all items of the subjects' sessions; under `agent`, without other agents' steps."""
+        """`evaluate`, given all items of the subjects' sessions; under `agent`, as far as they are that agent's."""
         raise NotImplementedError
 
     def depends_on(self) -> str:
@@ -49,7 +49,25 @@ class OwnCheck(Check):
         unknown = verdicts(open_ones, UNKNOWN, col("gap") + "; `allow_incomplete` runs the check anyway")
         scope = scope.without(unknown["subject"])
         items = scope.items.filter(col("session_key").is_in(scope.subjects["session_key"].implode()))
-        if scope.agents:
-            kept = pl.concat([scope.steps["row"], scope.subjects["row"]])
-            items = items.filter((col("item") != "step") | col("row").is_in(kept.implode()))
-        return pl.concat([unknown, self.judge(scope, items)])
+        return pl.concat([unknown, self.judge(scope, _of_agent(scope, items) if scope.agents else items)])
+
+
+def _of_agent(scope: Scope, items: pl.DataFrame) -> pl.DataFrame:
+    """Without other agents' steps, and with this one's replies and totals."""
+    kept = pl.concat([scope.steps["row"], scope.subjects["row"]])
+    items = items.filter((col("item") != "step") | col("row").is_in(kept.implode()))
+    if scope.level == "step":
+        return items
+    said = col("row").replace_strict(scope.replies["row"], scope.replies["output"], default=None)
+
+    def total(name: str) -> pl.Expr:
+        is_free = col("failed") & col("input_tokens").is_null() & col("output_tokens").is_null()
+        parts = col(name).filter(col("kind") == "model", is_free.ne_missing(True))
+        summed = pl.when(~parts.has_nulls()).then(parts.sum())
+        of_trace = pl.when(col("item") == "trace").then(summed.over("trace_key"))
+        return of_trace.when(col("item") == "session").then(summed.over("session_key")).otherwise(name).alias(name)
+
+    return items.with_columns(
+        *map(total, ["input_tokens", "output_tokens", "cached_input_tokens", "cost_usd"]),
+        output=pl.when(col("item") == "trace").then(said).otherwise("output"),
+    )
