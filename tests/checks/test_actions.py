@@ -185,6 +185,16 @@ def test_a_misspelt_tool_is_pointed_out():
         }
     with pytest.warns(UserWarning, match="Did you mean"):
         assert statuses("tool_not_called", tool="DeleteBoard") == {"s": "unknown", "other": "pass"}
+    called = {"type": "tool_called", "tool": "DeleteBoard"}
+    with pytest.warns(UserWarning, match="Did you mean"):
+        assert {name: one[0] for name, one in verdicts({"type": "not", "check": called}).items()}["s"] == "unknown"
+        assert statuses("no_loops", when=called) == {"s": "unknown", "other": "skipped"}
+
+
+def test_a_round_of_parallel_calls_is_a_loop_in_any_order():
+    rounds = ["ab", "ba", "ba", "ab"]
+    sessions(s=[Call(name, at=(10 * n, 10 * n + 5)) for n, names in enumerate(rounds) for name in names])
+    assert check("no_loops")["s"] == ("fail", "a then b came 4 times in a row, from call 1 on; the limit is 2")
 
 
 def test_repeats_and_loops():

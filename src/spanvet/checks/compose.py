@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal
 
 import polars as pl
@@ -73,4 +74,5 @@ class Not(Check):
     def evaluate(self, scope: Scope) -> pl.DataFrame:
         reason = pl.when(col("status") == "pass").then("must not hold, but does: " + col("reason")).otherwise("reason")
         status = col("status").replace({"pass": "fail", "fail": "pass"})
-        return verdicts(self.check.verdicts_on(scope), status, reason, evidence=col("evidence"))
+        turned = replace(scope, excusing="fail" if scope.excusing == "pass" else "pass")
+        return verdicts(self.check.verdicts_on(turned), status, reason, evidence=col("evidence"))

@@ -178,8 +178,9 @@ class Action(Check):
                 warnings.warn(f"The check {self.name!r} names the tool {name!r}. Did you mean {near!r}?", stacklevel=2)
             has = [col("subject").is_in(scope.tool_calls.filter(name=n)["subject"].implode()) for n in (name, near)]
             is_suspect = has[1] & ~has[0]
+            excuses = col("holds") == (scope.excusing == "pass")
             subjects = subjects.with_columns(
-                holds=pl.when(~(is_suspect & col("holds") & (_bare(name) == _bare(near)))).then("holds"),
+                holds=pl.when(~(is_suspect & excuses & (_bare(name) == _bare(near)))).then("holds"),
                 reason=col("reason") + pl.when(is_suspect).then(pl.lit(f" (is {near} meant?)")).otherwise(pl.lit("")),
             )
         return subjects

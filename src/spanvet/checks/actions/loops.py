@@ -80,9 +80,13 @@ class NoLoops(Action):
     """With `ignore`, calls of one tool are the same whatever their arguments."""
 
     def evaluate(self, scope: Scope) -> pl.DataFrame:
-        calls = self.calls(scope).sort("subject", "position")
+        calls = self.calls(scope)
         calls = _keyed(calls.with_columns(input=pl.lit("{}")) if self.args_match == "ignore" else calls, self.max_times)
-        calls = calls.filter(col("most").max().over("subject") > self.max_times).with_row_index("row")
+        calls = calls.filter(col("most").max().over("subject") > self.max_times)
+        # Calls that were asked for together may come in another order each time.
+        stretch = pl.when(col("began_ns") < col("ended_ns")).then(0).otherwise("position")
+        first = col("position").min().over("subject", "began_ns", "ended_ns", stretch)
+        calls = calls.with_columns(position=first).sort("subject", "position", "name", "key").with_row_index("row")
         loops = self._loops(calls, surely=True)
         # A call that may be left out could hide a loop anywhere.
         suspects = pl.concat(
