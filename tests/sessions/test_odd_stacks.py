@@ -152,6 +152,13 @@ def test_a_fallback_around_a_failed_call_is_a_call_of_its_own(reply, usage, inne
     assert sql("SELECT input, output FROM traces") == [("Hi", reply)]
 
 
+@pytest.mark.parametrize(("reply", "facts"), [("Hel", {}), (None, {"gen_ai.response.id": "r1"})])
+def test_a_stream_that_was_left_early_is_one_call_with_the_span_around_it(reply, facts):
+    outer = chat("Hi", "Hel", at=(0, 9))
+    load([outer, chat("Hi", reply, facts, parent=outer, at=(1, 2), failed=True)])
+    assert sql("SELECT count(*) FROM model_calls") == [(1,)]
+
+
 @pytest.mark.parametrize(
     ("scope", "returned", "reply"),
     [

@@ -76,7 +76,9 @@ def _fallbacks(spans: pl.DataFrame, inner: pl.DataFrame) -> pl.Series:
     """Model spans that got an answer though the calls inside them got none. It came from a client with no span."""
     if not inner["failed"].any():
         return inner["wrapper"].clear()
-    is_lost = col("failed") & col("input_tokens").is_null() & (col("kind") != "tool")
+    is_lost = col("failed") & col("input_tokens").is_null() & col("response_id").is_null() & (col("kind") != "tool")
+    if not (begun := spans[inner["span"]].filter(is_lost, col("reply").is_not_null())).is_empty():
+        is_lost &= ~col("span").is_in(_said(begun)["span"].implode())
     lost = (
         inner.with_columns(spans.select(is_lost=is_lost)[inner["span"]]).group_by("wrapper").agg(col("is_lost").all())
     )
