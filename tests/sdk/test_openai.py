@@ -122,3 +122,24 @@ def test_the_instrumentation_changes_no_request_and_raises_on_no_reply(run, list
     _, whole, streamed = listener.spans
     assert_is_the_scripted_reply(whole)
     assert_is_the_scripted_reply(streamed)
+
+
+def test_a_stream_that_is_left_early_has_not_failed(run, listener, model_server):
+    run(
+        """
+        import gc, openai
+        spanvet.init()
+        client = openai.OpenAI()
+
+        def pieces():
+            with client.chat.completions.create(model="m", messages=[], stream=True) as stream:
+                yield from stream
+
+        next(pieces())
+        next(client.chat.completions.create(model="m", messages=[], stream=True))
+        next(client.responses.create(model="m", input="Hi", stream=True))
+        gc.collect()
+        """,
+        **model_server.env,
+    )
+    assert [span.failed for span in listener.spans] == [False] * 3

@@ -2,11 +2,13 @@
 
 As released, it uses up `messages` and `tools` that are iterators before the client can send them, and it raises into
 the application on replies that compatible servers give: stream pieces without an index, arguments that are not text.
+It also reports a failure when the application merely stops reading a stream.
 """
 
 import functools
 import importlib
 import json
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,11 +20,15 @@ def repair(package: str) -> None:
     patch, utils, streams = (
         importlib.import_module(f"{package}.{name}") for name in ("patch", "utils", "chat_wrappers")
     )
+    chat = getattr(streams, "_ChatStreamMixin", None)
+    responses = getattr(sys.modules.get(f"{package}.response_wrappers"), "_ResponseStreamMixin", None)
     for owner, name, fix in (
         (patch, "create_chat_invocation", _with_lists),
         (patch, "_set_response_properties", guarded),
         (utils, "extract_tool_calls_new", _with_text_arguments),
-        (getattr(streams, "_ChatStreamMixin", None), "_build_streaming_response", _with_indexes),
+        (chat, "_build_streaming_response", _with_indexes),
+        (chat, "_on_stream_error", _unless_left_early),
+        (responses, "_on_stream_error", _unless_left_early),
     ):
         if original := getattr(owner, name, None):
             setattr(owner, name, functools.wraps(original)(fix(original)))
@@ -55,6 +61,14 @@ def _with_text_arguments(original: Callable[..., Any]) -> Callable[..., Any]:
         return {"id": get(call, "id"), "type": "function", "function": function}
 
     return lambda calls: original([as_text(call) for call in calls])
+
+
+def _unless_left_early(original: Callable[..., Any]) -> Callable[..., Any]:
+    def end(stream: Any, error: BaseException) -> Any:
+        is_left = isinstance(error, GeneratorExit) or type(error).__name__ == "AbandonedStreamError"
+        return stream._on_stream_end() if is_left and hasattr(stream, "_on_stream_end") else original(stream, error)
+
+    return end
 
 
 def _with_indexes(original: Callable[..., Any]) -> Callable[..., Any]:
