@@ -2,6 +2,7 @@ import asyncio
 
 import openai
 import pytest
+from starlette.background import BackgroundTask
 
 import spanvet
 from sdk import scripted
@@ -151,3 +152,21 @@ def test_an_agent_that_passes_on_a_models_reply_reports_no_usage_of_its_own(trac
     span = traced.one()
     assert span.text("output") == "It shipped."
     assert not [key for key in span if "usage" in key]
+
+
+def test_a_returned_async_stream_is_closed_by_a_background_task(traced):
+    closed = []
+
+    async def pieces():
+        yield "Hi"
+
+    class AsyncStream:
+        def __init__(self):
+            self._iterator = pieces()
+
+        async def close(self):
+            closed.append(type(self))
+
+    asyncio.run(BackgroundTask(spanvet.model(lambda: AsyncStream())().close)())
+    assert closed == [AsyncStream]
+    assert not traced.one().failed

@@ -85,9 +85,21 @@ def _follow(call: Call, result: Any) -> Any:
     stream = getattr(result, "__wrapped__", result)  # under the proxy of an instrumentation library
     call.begin_stream()
     stream._iterator = _ending_with(_drive(stream._iterator, lambda: call), call, like=stream._iterator)
-    close, reference = type(stream).close, weakref.ref(stream)
-    stream.close = lambda: (call.end(), close(reference()))[1]
+    stream.close = _closing(call, stream.close)
     return result
+
+
+def _closing(call: Call, close: Callable[[], Any]) -> Callable[[], Any]:
+    """Frameworks look at a function to see whether they must await it."""
+
+    def close_sync() -> Any:
+        call.end()
+        return close()
+
+    async def close_async() -> Any:
+        return await close_sync()
+
+    return close_async if inspect.iscoroutinefunction(close) else close_sync
 
 
 def _is_generator(value: object) -> bool:
