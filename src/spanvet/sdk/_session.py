@@ -8,6 +8,7 @@ from opentelemetry.context import Context, attach, create_key, get_current, set_
 from spanvet.sdk._capture import well_formed
 
 _KEY = create_key("spanvet.session")
+LOAN = create_key("spanvet.loan")  # in a thread that has a test's context and may go on to serve real users
 
 
 class Session(AbstractContextManager[None]):

@@ -16,8 +16,10 @@ from typing import Any
 from opentelemetry import context
 
 from spanvet.errors import SpanvetError
+from spanvet.sdk._session import LOAN
+from spanvet.sdk._threads import is_lasting_worker, watch_daemons
 from spanvet.sdk.sealing import guard, spans
-from spanvet.sdk.sealing.state import Lab, Process, Seal, claimed, current, living_threads, under
+from spanvet.sdk.sealing.state import Lab, Loan, Process, Seal, claimed, current, living_threads, under
 from spanvet.sdk.sealing.stubs import Stubs
 
 VARIABLE = "SPANVET_TEST_RUN"
@@ -138,6 +140,7 @@ def environment(seal: Seal, given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _carry_into_threads() -> None:
+    watch_daemons()
     submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
     start = threading.Thread.start
 
@@ -161,15 +164,16 @@ def _carry_into_threads() -> None:
     def start_sealed(thread: threading.Thread) -> None:
         if (seal := current()) and seal.lab:
             Process.threads[thread] = seal.lab
-        # A daemon is taken for a lasting worker, whose later jobs are not this case's.
-        if seal and not thread.daemon and (seal.trace_id or not seal.lab):
-            body, spans_context = thread.run, context.get_current()
+        if seal and not is_lasting_worker(thread) and (seal.trace_id or not seal.lab):
+            is_lent = thread.daemon and not seal.lab
+            body = thread.run
+            spans_context = context.set_value(LOAN, Loan(seal)) if is_lent else context.get_current()
 
             def run() -> None:
                 vars(thread)["run"] = body
                 context.attach(spans_context)
                 try:
-                    run_under(seal, body)
+                    run_under(None if is_lent else seal, body)
                 finally:
                     seal.open_jobs.discard(thread)
 

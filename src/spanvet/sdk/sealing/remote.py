@@ -27,13 +27,13 @@ def incoming(headers: Mapping[str, str]) -> Iterator[None]:
     if not re.match(marks.SESSION, session_id := given.get(SESSION_HEADER, "")):
         yield
         return
-    seal = current()
+    seal, own = current(), None
     if Process.allows_test_mode and not (seal and seal.lab):
         try:
             stubs = Stubs.unpacked(given[STUBS_HEADER]) if STUBS_HEADER in given else Stubs()
         except (ValueError, TypeError, RecursionError, zlib.error):
             raise SpanvetError(f"The header {STUBS_HEADER} is damaged, or too large.") from None
-        seal = Seal(None, remember_remote(session_id, stubs))
+        seal = own = Seal(None, remember_remote(session_id, stubs), session_id)
     parent = context.get_current()
     if not marks.run_of(trace.get_current_span().get_span_context().trace_id):
         parent = TraceContextTextMapPropagator().extract(given, parent)
@@ -42,4 +42,6 @@ def incoming(headers: Mapping[str, str]) -> Iterator[None]:
         with session(session_id), under(seal):
             yield
     finally:
+        if own:
+            own.is_closed = True
         context.detach(token)

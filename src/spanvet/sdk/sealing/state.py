@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
-from opentelemetry import trace
+from opentelemetry import context, trace
 
 from spanvet import marks
 from spanvet.errors import SpanvetError
-from spanvet.sdk._session import current_session
+from spanvet.sdk._session import LOAN, current_session
 from spanvet.sdk.sealing.stubs import Stubs
 
 _MAX_REMOTE_SESSIONS = 256
@@ -61,9 +61,21 @@ class Seal:
     trace_id: str = ""
     span_id: str = ""
     has_timed_out: bool = False
+    is_closed: bool = False  # the turn, or the request, is over
     is_in_doubt: bool = False  # a call that may be this turn's could not be told from another's
     open_spans: set[int] = field(default_factory=set)
     open_jobs: set[object] = field(default_factory=set)
+
+
+class Loan:
+    """A remote agent's seal, for a thread that may be a lasting worker. It ends with the request that started it."""
+
+    def __init__(self, seal: Seal) -> None:
+        self._seal, self._span, self.session_id = seal, trace.get_current_span(), _session_id()
+
+    def seal(self) -> Seal | None:
+        is_open = not self._seal.is_closed if self._seal.session_id else self._span.is_recording()
+        return self._seal if is_open else None
 
 
 class Process:
@@ -121,10 +133,17 @@ def claimed() -> Seal | None:
     return seal
 
 
+def _session_id() -> str:
+    return session.id if (session := current_session()) else ""
+
+
 def _of_request() -> Seal | None:
-    session = current_session()
-    session_id = session.id if session else ""
-    if marks.run_of(trace.get_current_span().get_span_context().trace_id, session_id):
+    session_id, trace_id = _session_id(), trace.get_current_span().get_span_context().trace_id
+    if isinstance(loan := context.get_value(LOAN), Loan):
+        if session_id == loan.session_id:
+            return loan.seal()
+        trace_id = 0  # it came with the loan, and says nothing about this session
+    if marks.run_of(trace_id, session_id):
         return Seal(None, Process.remote_stubs.get(session_id) or Stubs())
     return None
 
