@@ -10,6 +10,7 @@ import spanvet
 from sdk.listener import Listener, run_script
 from spanvet import sampling
 from spanvet.checks import Budget
+from spanvet.times import from_ns
 from support import ROOT, START_NS, Call, cli, load, request, span, sql, turn, verdicts
 
 sys.path.append(str(ROOT))
@@ -147,6 +148,16 @@ def test_a_whole_day_under_a_cap_is_its_lowest_draws_and_latecomers_have_a_chanc
     ranked = sorted([*ranked, *(f"late{hour}-{n}" for hour in hours for n in range(10))], key=sampling.draw)
     late = {name: 1 / sampling.draw(ranked[50]) for name in ranked[:50] if name.startswith("late")}
     assert late and weights() == pytest.approx(expected | late)
+
+
+def test_a_pass_that_can_draw_nothing_under_a_cap_changes_no_weight():
+    check = quick({"daily_cap": 10})
+    load(traffic(range(-48, -24), each=4) + traffic([-24], each=1))
+    evaluate(check)
+    before = weights()
+    for hour in range(-46, -24, 3):
+        evaluate(check, until=from_ns(START_NS + hour * HOUR * 10**6))
+    assert weights() == before
 
 
 def test_samples_that_share_the_draw_nest_and_others_multiply():

@@ -103,6 +103,6 @@ class Day:
 
 
 def _first_left_out(priorities: pl.Series, room: int) -> float:
-    if room < 0:
+    if room <= 0:  # no draw could have won, so no chance may rise
         return 0.0
     return min(1.0, priorities.sort()[room]) if room < len(priorities) else 1.0
