@@ -145,7 +145,12 @@ class _Constructor(SafeConstructor):
     def construct_yaml_int(self, node: Any) -> Any:
         return node.value if re.match(r"0\d|.*_", node.value) else super().construct_yaml_int(node)
 
+    def construct_yaml_str(self, node: Any) -> Any:
+        """JSON's escapes write an emoji as two halves."""
+        return super().construct_yaml_str(node).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
+
+_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.construct_yaml_str)
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_yaml_int)
 
@@ -186,7 +191,7 @@ class Document:
         """An element of a list, or a member of a mapping."""
         node = self.node
         if node is not None:
-            node = node.value[key] if isinstance(key, int) else next(v for k, v in node.value if k.value == key)
+            node = node.value[key] if isinstance(key, int) else next((v for k, v in node.value if k.value == key), None)
         return Document(self.path, self.value[key], node.start_mark.line + 1 if node else self.line, node)
 
 

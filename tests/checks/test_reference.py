@@ -145,8 +145,9 @@ def test_a_tools_arguments():
     }
 
 
-def test_an_arguments_sign_counts():
-    Path("t.csv").write_text("SKU,Change\nA,-5\n")
+@pytest.mark.parametrize("cell", ["-5", "−5", "(5)", "5-"])
+def test_an_arguments_sign_counts(cell):
+    Path("t.csv").write_text(f"SKU,Change\nA,{cell}\n")
     given = {"number": -5, "text": "-5", "unsigned": 5}
     load(*(turn(name, calls=[Call("set", {"sku": "A", "change": value})]) for name, value in given.items()))
     found = verdicts({"type": "reference", "file": "t.csv", "key": "SKU", "values": "Change", "tool": "set"})

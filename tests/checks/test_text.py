@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import spanvet
 from spanvet import SpanvetError
 from spanvet.checks import Contains, Json
 from spanvet.config import load as load_config
@@ -292,6 +293,12 @@ def test_a_label_may_be_denied_with_an_article():
         {"type": "category", "expected": "routine", "labels": ["emergency", "routine"]},
         {"Not an emergency: routine.": "pass", "This is not the routine": "fail"},
     )
+
+
+def test_an_emoji_may_be_written_as_json_escapes_it():
+    load(turn("s", reply="Done 😀"))
+    Path("spanvet.yaml").write_text('checks: [{type: contains, text: "\\ud83d\\ude00"}]')
+    assert spanvet.evaluate().checks[0].counts["pass"] == 1
 
 
 def test_category():

@@ -167,10 +167,11 @@ def _holds(name: str, stated: str | None, facts: list[Fact]) -> tuple[str, str, 
 
 
 def _plain(cell: Any) -> Any:
-    """Reads full-width digits, and the 3.99E+01 of a spreadsheet's export."""
+    """Reads full-width digits, a ledger's (5) and 5-, and the 3.99E+01 of a spreadsheet's export."""
     if not isinstance(cell, str):
         return cell
-    text = unicodedata.normalize("NFKC", cell)
+    text = unicodedata.normalize("NFKC", cell).replace("−", "-")
+    text = re.sub(r"^(?:\(([$€£]?[0-9][0-9.,]*)\)|([0-9.,]*[0-9])-)$", r"-\1\2", text)
     return float(text.replace(",", ".")) if re.fullmatch(r"[0-9](?:[.,][0-9]+)?[eE][+-][0-9]{1,2}", text) else text
 
 
