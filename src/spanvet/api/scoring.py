@@ -52,10 +52,9 @@ def evaluate(
     from spanvet.labels import correction
     from spanvet.store.removal import outlived
 
-    if not cases and (verdict or baseline or (isinstance(gate, Mapping) and gate.keys() - {"min_pass_rate", "checks"})):
-        raise SpanvetError(
-            "A verdict column, a baseline, a cost cap and cases that must pass all need a file of cases."
-        )
+    gate_keys = set(gate) - {"min_pass_rate", "checks"} if isinstance(gate, Mapping) else ()
+    if not cases and (given := [*["verdict"] * bool(verdict), *["baseline"] * bool(baseline), *sorted(gate_keys)]):
+        raise SpanvetError(f"--{given[0].replace('_', '-')} is about test cases, so it needs --cases.")
     selection = engine.Selection.between(
         since, until, share=parse_share(sample), service=service, with_tests=bool(cases)
     )
