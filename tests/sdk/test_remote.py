@@ -1,7 +1,12 @@
 """An agent that serves a test's requests beside those of real users."""
 
+import re
+import textwrap
+
+from support import ROOT
+
 SHOP = """
-        import asyncio, queue, threading
+        import asyncio, contextvars, queue, threading
         from concurrent.futures import Future, ThreadPoolExecutor
         from spanvet import marks
         from spanvet.sdk.sealing.stubs import Stubs
@@ -43,3 +48,42 @@ def test_a_plain_thread_of_a_servers_daemon_thread_works_for_its_request(run, li
     )
     assert done.stdout.splitlines() == ["real real", "stub real", "real stub"], done.stderr
     assert [span.session for span in listener.spans[:2]] == ["ann", None]
+
+
+def test_the_manuals_middleware_seals_a_whole_response_and_no_other(run):
+    middleware = re.search(r"(?s)def honour_tests.*?(?=```)", (ROOT / "docs/runs.md").read_text())[0]
+    done = run(
+        SHOP
+        + """
+        from starlette.applications import Starlette
+        from starlette.background import BackgroundTask
+        from starlette.responses import StreamingResponse
+        from starlette.routing import Route
+
+        def endpoint(request):
+            def events():
+                print(refund("streamed"))
+                yield "done"
+
+            (job := Future()).add_done_callback(lambda _: print(refund("callback")))
+            (finisher := threading.Thread(target=job.set_result, args=[None], daemon=True)).start()
+            finisher.join()
+            return StreamingResponse(events(), background=BackgroundTask(lambda: print(refund("background"))))
+
+        app = Starlette(routes=[Route("/", endpoint)])
+"""
+        + textwrap.indent(middleware, " " * 8)
+        + """
+        async def ask(headers):
+            async def send(_):
+                global connection
+                connection = contextvars.copy_context()
+
+            headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await app({"type": "http", "method": "GET", "path": "/", "headers": headers}, asyncio.Event().wait, send)
+
+        asyncio.run(ask(TEST))
+        connection.run(asyncio.run, ask({}))
+        """
+    )
+    assert done.stdout.split() == ["stub"] * 3 + ["real"] * 3, done.stderr

@@ -14,7 +14,7 @@ from spanvet.sdk._session import current_session
 _INHERITED = "_spanvet_inherits_daemon"
 
 
-def _run_in(context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_in(context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     token = attach(context)
     try:
         return function(*args, **kwargs)
@@ -61,7 +61,7 @@ def carry_context_into_threads() -> None:
         if not _is_ours(context := get_current()) or type(pool).__name__ == "InterpreterPoolExecutor":
             return submit(pool, task, *args, **kwargs)
         # The pool may start a worker now, which will go on to serve other sessions.
-        future: Future[Any] = _run_in(Context(), submit, pool, _run_in, context, task, *args, **kwargs)
+        future: Future[Any] = run_in(Context(), submit, pool, run_in, context, task, *args, **kwargs)
         return future
 
     @functools.wraps(start)
@@ -70,7 +70,7 @@ def carry_context_into_threads() -> None:
 
             def run() -> None:
                 del vars(thread)["run"]
-                _run_in(Context(get_current() | context), thread.run)
+                run_in(Context(get_current() | context), thread.run)
 
             vars(thread)["run"] = run
         start(thread)

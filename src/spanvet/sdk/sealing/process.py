@@ -17,7 +17,7 @@ from opentelemetry import context
 
 from spanvet.errors import SpanvetError
 from spanvet.sdk._session import LOAN
-from spanvet.sdk._threads import is_lasting_worker, watch_daemons
+from spanvet.sdk._threads import is_lasting_worker, run_in, watch_daemons
 from spanvet.sdk.sealing import guard, spans
 from spanvet.sdk.sealing.state import Lab, Loan, Process, Seal, claimed, current, living_threads, under
 from spanvet.sdk.sealing.stubs import Stubs
@@ -139,14 +139,20 @@ def environment(seal: Seal, given: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def _run_under(seal: Seal | None, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with under(seal or "free"):
+        return task(*args, **kwargs)
+
+
+def _as_caller(task: Callable[..., Any]) -> Callable[..., Any]:
+    """`task` with the seal, the session and the span of this moment, whichever thread runs it."""
+    return functools.partial(run_in, context.get_current(), _run_under, current(), task)
+
+
 def _carry_into_threads() -> None:
     watch_daemons()
     submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
-    start = threading.Thread.start
-
-    def run_under(seal: Seal | None, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with under(seal or "free"):
-            return task(*args, **kwargs)
+    start, add_callback = threading.Thread.start, Future.add_done_callback
 
     @functools.wraps(submit)
     def submit_sealed(pool: ThreadPoolExecutor, task: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -154,11 +160,19 @@ def _carry_into_threads() -> None:
             return submit(pool, task, *args, **kwargs)
         seal = current()
         with under(Seal(seal.lab) if seal and seal.lab else "free"):  # a new worker will serve other cases too
-            future = submit(pool, functools.partial(run_under, seal, task), *args, **kwargs)
+            future = submit(pool, functools.partial(_run_under, seal, task), *args, **kwargs)
         if seal:
             seal.open_jobs.add(future)
-            future.add_done_callback(seal.open_jobs.discard)
+            add_callback(future, seal.open_jobs.discard)
         return future
+
+    @functools.wraps(add_callback)
+    def add_callback_sealed(future: Future[Any], fn: Callable[..., Any]) -> None:
+        callback = _as_caller(fn)
+        add_callback(future, callback)
+        if seal := current():
+            seal.open_jobs.add(callback)
+            add_callback(future, lambda _: seal.open_jobs.discard(callback))
 
     @functools.wraps(start)
     def start_sealed(thread: threading.Thread) -> None:
@@ -173,7 +187,7 @@ def _carry_into_threads() -> None:
                 vars(thread)["run"] = body
                 context.attach(spans_context)
                 try:
-                    run_under(None if is_lent else seal, body)
+                    _run_under(None if is_lent else seal, body)
                 finally:
                     seal.open_jobs.discard(thread)
 
@@ -182,6 +196,7 @@ def _carry_into_threads() -> None:
         start(thread)
 
     ThreadPoolExecutor.submit = submit_sealed  # type: ignore[method-assign, assignment]
+    Future.add_done_callback = add_callback_sealed  # type: ignore[method-assign, assignment]
     threading.Thread.start = start_sealed  # type: ignore[method-assign, assignment]
 
 

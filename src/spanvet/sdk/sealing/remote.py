@@ -23,7 +23,26 @@ def incoming(headers: Mapping[str, str]) -> Iterator[None]:
 
     Only after `init(allow_test_mode=True)` does such a request also seal the tools. Other requests are left alone.
     """
-    given = {name.lower(): value for name, value in headers.items()}
+    with _without_an_earlier_test(), _joined({name.lower(): value for name, value in headers.items()}):
+        yield
+
+
+@contextmanager
+def _without_an_earlier_test() -> Iterator[None]:
+    """A server may start a connection's next request in the context in which it sent the last response."""
+    if not ((seal := current()) and not seal.lab and seal.is_closed):
+        yield
+        return
+    token = context.attach(context.Context())
+    try:
+        with under(None):
+            yield
+    finally:
+        context.detach(token)
+
+
+@contextmanager
+def _joined(given: dict[str, str]) -> Iterator[None]:
     if not re.match(marks.SESSION, session_id := given.get(SESSION_HEADER, "")):
         yield
         return
