@@ -373,3 +373,23 @@ def test_unrelated_trials_keep_their_own_spans():
     assert [(t.status, t.output) for t in trials(run(cases, agent, concurrency=12))] == [
         ("pass", str(n)) for n in range(12)
     ]
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_worker_task_that_one_case_starts_serves_each_under_its_own_seal(monkeypatch, concurrency):
+    monkeypatch.setattr("spanvet.runs.attempts._BACKGROUND_SECONDS", 0.1)
+    (send_email, outbox), jobs, workers = mailer(), asyncio.Queue(), []
+
+    async def work():
+        while True:
+            to, result = await jobs.get()
+            result.set_result(await asyncio.to_thread(send_email, to))
+
+    async def agent(to):
+        workers[:] = workers or [asyncio.create_task(work())]
+        jobs.put_nowait((to, result := asyncio.Future()))
+        return await result
+
+    cases = [{"input": to, "stubs": {"send_email": to}, "checks": [MAILED | {"args": {"to": to}}]} for to in "ab"]
+    assert outcomes(run(cases, agent, concurrency=concurrency)) == [("pass", to) for to in "ab"]
+    assert not outbox.exists()

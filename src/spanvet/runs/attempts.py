@@ -61,13 +61,25 @@ class Attempt:
         values = {"session_id": self._trial.session_id, "case_id": case.id, "metadata": case.metadata, "messages": []}
         self._conversation = Conversation(values)
         self._seals: list[Seal] = []
+        self._beside: list[list[Seal]] = []  # of the attempts that were under way at the same time
         self._is_stopped = False
         self.deadline: float | None = None  # while the agent has a message
         self.fatal: SpanvetError | None = None
 
+    def runs_beside(self, others: Iterable[Attempt]) -> None:
+        for other in others:
+            self._beside.append(other._seals)
+            other._beside.append(self._seals)
+
+    @property
+    def is_settled(self) -> bool:
+        """False while a job of another trial may yet turn out to be a worker that made this one's calls."""
+        return not any(not seal.is_closed and seal.has_worker for seals in self._beside for seal in seals)
+
     @property
     def is_in_doubt(self) -> bool:
-        return any(seal.is_in_doubt for seal in self._seals)
+        shares_a_worker = any(seal.left_a_worker for seals in self._beside for seal in (*seals, *self._seals))
+        return shares_a_worker or any(seal.is_in_doubt for seal in self._seals)
 
     def play(self) -> None:
         try:
@@ -125,6 +137,7 @@ class Attempt:
         patience = time.monotonic() + _BACKGROUND_SECONDS
         while (seal.open_spans or seal.open_jobs) and time.monotonic() < patience and not self._is_stopped:
             time.sleep(0.002)
+        seal.close()
         if seal.open_spans:
             self._fail("unknown", f"a span was still open {_BACKGROUND_SECONDS} s after the agent had answered")
 
@@ -165,6 +178,7 @@ def play(stage: Stage, planned: Iterable[Planned]) -> Generator[Trial | None, No
     """Yields each trial as it ends, and None now and then. Closing the iterator stops those under way."""
     agent, waiting = stage.target.agent, deque(planned)
     running: set[Attempt] = set()
+    held: list[Attempt] = []
     ended: queue.SimpleQueue[Attempt] = queue.SimpleQueue()
     most = agent.concurrency
 
@@ -179,7 +193,9 @@ def play(stage: Stage, planned: Iterable[Planned]) -> Generator[Trial | None, No
     try:
         while waiting or running:
             while waiting and len(running) < most:
-                running.add(attempt := Attempt(stage, waiting.popleft(), is_alone=most == 1))
+                attempt = Attempt(stage, waiting.popleft(), is_alone=most == 1)
+                attempt.runs_beside(running)
+                running.add(attempt)
                 threading.Thread(target=work, args=[attempt], name="spanvet-trial", daemon=True).start()
             try:
                 over = [ended.get(timeout=_TICK_SECONDS)]
@@ -195,6 +211,9 @@ def play(stage: Stage, planned: Iterable[Planned]) -> Generator[Trial | None, No
                 running.remove(attempt)
                 if attempt.fatal:
                     raise attempt.fatal
+                held.append(attempt)
+            for attempt in [attempt for attempt in held if not running or attempt.is_settled]:
+                held.remove(attempt)
                 if attempt.is_in_doubt and not attempt.is_alone:
                     most = 1  # the only way to tell whose such calls are
                     waiting.appendleft(attempt.planned)

@@ -188,7 +188,7 @@ def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
     def new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(coroutine, loop=loop, **options)
         if seal := current():
-            seal.open_jobs.add(task)
+            seal.open_job(task)
             task.add_done_callback(seal.open_jobs.discard)
         return task
 

@@ -162,7 +162,7 @@ def _carry_into_threads() -> None:
         with under(Seal(seal.lab) if seal and seal.lab else "free"):  # a new worker will serve other cases too
             future = submit(pool, functools.partial(_run_under, seal, task), *args, **kwargs)
         if seal:
-            seal.open_jobs.add(future)
+            seal.open_job(future)
             add_callback(future, seal.open_jobs.discard)
         return future
 
@@ -192,7 +192,7 @@ def _carry_into_threads() -> None:
                     seal.open_jobs.discard(thread)
 
             vars(thread)["run"] = run
-            seal.open_jobs.add(thread)
+            seal.open_job(thread)
         start(thread)
 
     ThreadPoolExecutor.submit = submit_sealed  # type: ignore[method-assign, assignment]

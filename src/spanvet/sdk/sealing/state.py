@@ -1,10 +1,11 @@
 """Which code is sealed, and for which case."""
 
+import asyncio
 import fnmatch
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NoReturn
@@ -65,6 +66,26 @@ class Seal:
     is_in_doubt: bool = False  # a call that may be this turn's could not be told from another's
     open_spans: set[int] = field(default_factory=set)
     open_jobs: set[object] = field(default_factory=set)
+    actors: WeakSet[object] = field(default_factory=WeakSet)  # tasks and threads that made a call or started a job
+    left_a_worker: bool = False  # one of those outlived the turn, and may have served other cases under this seal
+
+    def note_actor(self) -> None:
+        self.actors.add(threading.current_thread())
+        with suppress(RuntimeError):  # no event loop is running
+            if task := asyncio.current_task():
+                self.actors.add(task)
+
+    def open_job(self, job: object) -> None:
+        self.note_actor()
+        self.open_jobs.add(job)
+
+    @property
+    def has_worker(self) -> bool:
+        return not self.has_timed_out and any(job in self.actors for job in self.open_jobs.copy())
+
+    def close(self) -> None:
+        self.left_a_worker = self.has_worker
+        self.is_closed = True
 
 
 class Loan:
@@ -107,7 +128,8 @@ def current() -> Seal | None:
     if not Process.is_armed:
         return None
     if isinstance(carried := _SEAL.get(), Seal):
-        return carried
+        has_lost_its_case = carried.lab and carried.is_closed and not carried.has_timed_out
+        return Seal(carried.lab) if has_lost_its_case else carried
     lab, thread = Process.lab, threading.current_thread()
     if lab and not lab.is_over:
         return Process.own or Seal(lab)
@@ -121,7 +143,8 @@ def current() -> Seal | None:
 
 def claimed() -> Seal | None:
     """For a call that belongs in a case's spans. Code that has lost its case joins the only turn that is under way."""
-    seal = current()
+    if seal := current():
+        seal.note_actor()
     if seal and seal.lab and not seal.trace_id and not seal.lab.is_over:
         turns = list(seal.lab.turns)
         known = f"{trace.get_current_span().get_span_context().trace_id:032x}"
