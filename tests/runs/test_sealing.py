@@ -393,3 +393,21 @@ def test_a_worker_task_that_one_case_starts_serves_each_under_its_own_seal(monke
     cases = [{"input": to, "stubs": {"send_email": to}, "checks": [MAILED | {"args": {"to": to}}]} for to in "ab"]
     assert outcomes(run(cases, agent, concurrency=concurrency)) == [("pass", to) for to in "ab"]
     assert not outbox.exists()
+
+
+def test_a_multiprocessing_pool_serves_each_case_under_its_own_seal():
+    Path("tools.py").write_text(TOOLS)
+    Path("app.py").write_text("""
+import multiprocessing, tools
+
+pool = multiprocessing.get_context("fork").Pool(1)
+
+def answer(to):
+    return pool.apply(tools.mail, [to]) if to == "a" else pool.map(tools.mail, [to])[0]
+""")
+    cases = [{"id": to, "input": to, "stubs": {"send_email": to}, "checks": [MAILED]} for to in "ab"]
+    Path("cases.json").write_text(json.dumps(cases))
+    done = command("run", "cases.json", "--agent", "app:answer", "--format", "json")
+    found = [(case["status"], case["trials"][0]["output"]) for case in json.loads(done.stdout)["cases"]]
+    assert found == [("pass", "a"), ("pass", "b")]
+    assert not Path("outbox.txt").exists()

@@ -16,6 +16,7 @@ from typing import Any
 from opentelemetry import context
 
 from spanvet.errors import SpanvetError
+from spanvet.sdk._imports import after_import
 from spanvet.sdk._session import LOAN
 from spanvet.sdk._threads import is_lasting_worker, run_in, watch_daemons
 from spanvet.sdk.sealing import guard, spans
@@ -34,6 +35,7 @@ def _arm() -> None:
     guard.watch_clients()
     _carry_into_threads()
     _carry_into_processes()
+    after_import("multiprocessing.pool", _carry_into_pools)
     Process.is_armed = True
 
 
@@ -217,6 +219,24 @@ def _job(description: str, task: Callable[..., Any], /, *args: Any, **kwargs: An
             return task(*args, **kwargs)
     finally:
         spans.processor().sender.drain()
+
+
+def _carry_into_pools() -> None:
+    from multiprocessing.pool import Pool, ThreadPool
+
+    def sealing(hand_over: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(hand_over)
+        def hand_over_sealed(pool: Pool, func: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(pool, ThreadPool):
+                func = _as_caller(func)
+            elif (seal := claimed()) and seal.lab:
+                func = functools.partial(_job, describe(seal), func)
+            return hand_over(pool, func, *args, **kwargs)
+
+        return hand_over_sealed
+
+    for name in ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
+        setattr(Pool, name, sealing(getattr(Pool, name)))
 
 
 def _carry_into_processes() -> None:
