@@ -169,6 +169,34 @@ def test_threads_work_in_the_session_that_gave_them_the_work(run, listener):
     assert (outside.session, outside.parent) == (None, b"")
 
 
+def test_a_worker_that_one_call_started_gives_other_sessions_their_own_traces(run, listener):
+    run("""
+        import contextvars, multiprocessing
+        spanvet.init()
+        note = spanvet.step(name="note")(lambda: None)
+
+        def work(*names):
+            for name in names:
+                with spanvet.session(name):
+                    note()
+            note()
+            spanvet.flush()
+
+        @spanvet.agent
+        def answer():
+            (child := multiprocessing.get_context("fork").Process(target=work, args=["ann", "bob"])).start()
+            child.join()
+            return contextvars.copy_context()
+
+        with spanvet.session("ann"):
+            worker = answer()
+        worker.run(work, "ann", "bob")
+    """)
+    agent = listener.one("invoke_agent answer")
+    found = [(span.session, span.parent) for span in listener.spans if span.name == "note"]
+    assert found == [("ann", agent.id), ("bob", b""), ("ann", agent.id)] * 2
+
+
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_child_processes_send_their_own_spans_once(run, listener, protocol):
     run(f"""

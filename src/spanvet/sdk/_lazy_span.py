@@ -119,3 +119,10 @@ class LazySpan(sdk.Span):
             end_time=self._ended_ns,
             instrumentation_scope=source.scope,
         )
+
+
+def has_ended(span: trace.Span) -> bool:
+    """Builds no lazy span. False for another process's span, whose end is unknown."""
+    if type(span) is LazySpan and not span.is_built:
+        return span._ended_ns is not None
+    return getattr(span, "end_time", None) is not None
