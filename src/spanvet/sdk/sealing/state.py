@@ -1,7 +1,7 @@
 """Which code is sealed, and for which case."""
 
-import asyncio
 import fnmatch
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
@@ -71,8 +71,8 @@ class Seal:
 
     def note_actor(self) -> None:
         self.actors.add(threading.current_thread())
-        with suppress(RuntimeError):  # no event loop is running
-            if task := asyncio.current_task():
+        with suppress(RuntimeError, AttributeError):  # no loop is running, or asyncio is being imported
+            if (asyncio := sys.modules.get("asyncio")) and (task := asyncio.current_task()):
                 self.actors.add(task)
 
     def open_job(self, job: object) -> None:
