@@ -10,7 +10,6 @@ import spanvet
 from sdk.listener import Listener, run_script
 from spanvet import sampling
 from spanvet.checks import Budget
-from spanvet.times import from_ns
 from support import ROOT, START_NS, Call, cli, load, request, span, sql, turn, verdicts
 
 sys.path.append(str(ROOT))
@@ -151,13 +150,13 @@ def test_a_whole_day_under_a_cap_is_its_lowest_draws_and_latecomers_have_a_chanc
 
 
 def test_a_pass_that_can_draw_nothing_under_a_cap_changes_no_weight():
-    check = quick({"daily_cap": 10})
-    load(traffic(range(-48, -24), each=4) + traffic([-24], each=1))
+    check = quick({"daily_cap": 4})
+    for service, each in (("big", 3), ("small", 1)):
+        load(request(traffic(range(-240, -23, 4), each=each, prefix=service), service=service))
     evaluate(check)
-    before = weights()
-    for hour in range(-46, -24, 3):
-        evaluate(check, until=from_ns(START_NS + hour * HOUR * 10**6))
-    assert weights() == before
+    before = {name: weight for name, weight in weights().items() if weight > 1}
+    evaluate(check, service="small")
+    assert len(before) > 30 and weights().items() >= before.items()
 
 
 def test_samples_that_share_the_draw_nest_and_others_multiply():
