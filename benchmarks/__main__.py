@@ -22,7 +22,7 @@ from benchmarks.stores import Bench
 
 TABLES = {"targets": targets, "interfaces": interfaces, "inputs": inputs}
 # Each is a module whose `run(scratch)` yields rows. They run only when named.
-OTHERS = ["sampling", "compare", "drift", "corrected_rates", "limits", "small_requests", "soak", "s3"]
+OTHERS = ["sampling", "compare", "drift", "corrected_rates", "limits", "small_requests", "soak", "s3", "many_files"]
 
 
 def setting():
