@@ -10,7 +10,7 @@ import pytest
 import spanvet
 from spanvet import Result, Session, SpanvetError, Step, Trace
 from spanvet.config import load as load_config
-from support import Call, cli, load, request, said, span, sql, turn, verdicts
+from support import Call, cli, key_values, load, request, said, span, sql, turn, verdicts
 
 
 @pytest.fixture
@@ -150,6 +150,12 @@ def test_one_agents_replies_and_totals():
     assert verdicts(spanvet.check(shown, agent="research")) == {"s": [("pass", "Notes 10")]}
     totals = query("SELECT session_id, true AS passed, input_tokens AS reason FROM sessions", agent="research")
     assert verdicts(totals) == {"s": ("pass", "10")}
+    later = agent("research", at=(200, 300))
+    cached = chat(later, "More", 210)
+    cached.attributes.extend(key_values({"gen_ai.usage.cache_read.input_tokens": 7}))
+    load([cached, later])
+    totals = query("SELECT session_id, true AS passed, cached_input_tokens AS reason FROM sessions", agent="research")
+    assert verdicts(totals) == {"s": ("pass", "7")}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from spanvet.checks.base import FAIL, PASS, UNKNOWN, Check, verdicts
 from spanvet.checks.scope import Scope
 from spanvet.documents import Dollars
 from spanvet.errors import SpanvetError
+from spanvet.sessions.totals import usage
 from spanvet.times import parse_duration
 
 col = pl.col
@@ -49,8 +50,7 @@ def _summed(calls: pl.DataFrame, *parts: pl.Expr) -> pl.DataFrame:
 
 
 def _usage(scope: Scope, *names: str) -> pl.DataFrame:
-    is_free = col("failed") & col("input_tokens").is_null() & col("output_tokens").is_null()
-    return _summed(scope.model_calls, *(pl.when(is_free).then(0).otherwise(name) for name in names))
+    return _summed(scope.model_calls, *map(usage, names))
 
 
 def _failures(calls: pl.DataFrame, *, as_share: bool = False) -> pl.DataFrame:

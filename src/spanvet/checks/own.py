@@ -8,6 +8,7 @@ import polars as pl
 
 from spanvet.checks.base import UNKNOWN, Check, verdicts
 from spanvet.checks.scope import Scope
+from spanvet.sessions.totals import TOTALS, totals
 
 col = pl.col
 # What tells one service's subjects apart, in the views and on the objects.
@@ -59,15 +60,10 @@ def _of_agent(scope: Scope, items: pl.DataFrame) -> pl.DataFrame:
     if scope.level == "step":
         return items
     said = col("row").replace_strict(scope.replies["row"], scope.replies["output"], default=None)
-
-    def total(name: str) -> pl.Expr:
-        is_free = col("failed") & col("input_tokens").is_null() & col("output_tokens").is_null()
-        parts = col(name).filter(col("kind") == "model", is_free.ne_missing(True))
-        summed = pl.when(~parts.has_nulls()).then(parts.sum())
-        of_trace = pl.when(col("item") == "trace").then(summed.over("trace_key"))
-        return of_trace.when(col("item") == "session").then(summed.over("session_key")).otherwise(name).alias(name)
-
-    return items.with_columns(
-        *map(total, ["input_tokens", "output_tokens", "cached_input_tokens", "cost_usd"]),
-        output=pl.when(col("item") == "trace").then(said).otherwise("output"),
-    )
+    items = items.with_columns(output=pl.when(col("item") == "trace").then(said).otherwise("output"))
+    for item, key in (("trace", "trace_key"), ("session", "session_key")):
+        sums = items.select(key).join(totals(scope.model_calls, key), on=key, how="left", maintain_order="left")
+        items = items.with_columns(
+            pl.when(col("item") == item).then(sums[name]).otherwise(name).alias(name) for name in TOTALS
+        )
+    return items

@@ -10,10 +10,10 @@ import polars as pl
 from spanvet import sampling
 from spanvet.sessions import digests, jsons
 from spanvet.sessions.columns import first_text, running_count
+from spanvet.sessions.totals import TOTALS, totals
 from spanvet.sessions.upstream import IS_CUT
 
 col = pl.col
-_TOTALS = ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "cost_usd"]
 _IS_TRACE, _IS_TEXT = col("item") == "trace", col("item") == "text"
 _IS_TOOL, _IS_MODEL = col("kind").eq_missing("tool"), col("kind").eq_missing("model")
 _HAS_RUN_UNASKED = _IS_TOOL & col("has_span") & col("requested_by").is_null()
@@ -58,8 +58,8 @@ def sessions(items: pl.DataFrame, echoes: pl.Series, revision: int) -> pl.DataFr
         reply_chars=pl.when(_IS_TRACE).then("output").str.len_chars().cast(pl.Int64),
     )
     calls = items.filter(_IS_MODEL & ~col("hidden"))
-    items = items.join(_totals(calls, "trace_key"), on="trace_key", how="left", suffix="_sum", maintain_order="left")
-    items = items.with_columns(pl.when(_IS_TRACE).then(f"{name}_sum").otherwise(name).alias(name) for name in _TOTALS)
+    items = items.join(totals(calls, "trace_key"), on="trace_key", how="left", suffix="_sum", maintain_order="left")
+    items = items.with_columns(pl.when(_IS_TRACE).then(f"{name}_sum").otherwise(name).alias(name) for name in TOTALS)
     whole = (
         items.filter(_IS_TRACE & ~col("hidden"))
         .group_by("session_key")
@@ -74,10 +74,10 @@ def sessions(items: pl.DataFrame, echoes: pl.Series, revision: int) -> pl.DataFr
             is_cut=IS_CUT.any(),
         )
         .join(_arrivals(items.filter(_IS_TRACE)), on="session_key")
-        .join(_totals(calls, "session_key"), on="session_key", how="left")
+        .join(totals(calls, "session_key"), on="session_key", how="left")
         .join(_fingerprints(items), on="session_key")
         .with_columns(
-            pl.when(~col("is_cut")).then(col("turns", "weight", *_TOTALS)).name.keep(),
+            pl.when(~col("is_cut")).then(col("turns", "weight", *TOTALS)).name.keep(),
             complete=col("complete") & ~col("is_cut"),
             sampled_by=pl.when("is_cut").then(pl.lit("trace")).otherwise("sampled_by"),
             attributes=jsons.merged(col("attributes")),
@@ -202,35 +202,11 @@ def _in_order_without_history(items: pl.DataFrame) -> pl.DataFrame:
     return items[texts.filter(~col("row").is_in(repeated.implode())).sort("rank", maintain_order=True)["row"]]
 
 
-def _totals(calls: pl.DataFrame, by: str) -> pl.DataFrame:
-    """A total with an unknown part is unknown. A failed attempt that reports no usage adds nothing."""
-    is_free = col("failed") & col("input_tokens").is_null() & col("output_tokens").is_null()
-    counts = calls.select(by, *(pl.when(is_free).then(0).otherwise(name).alias(name) for name in _TOTALS))
-    # Stacks leave out a cache count of zero, so it is unknown only if no call has one.
-    cache = ["cached_input_tokens", "cache_write_tokens"]
-    known = calls.group_by(by).agg(col(cache).count().name.suffix("_known"))
-    sums = counts.group_by(by).agg(
-        *(
-            pl.when(col(name).null_count() == 0).then(col(name).sum()).alias(name)
-            for name in _TOTALS
-            if name not in cache
-        ),
-        col(cache).sum(),
-    )
-    return sums.join(known, on=by).select(
-        by,
-        "input_tokens",
-        "output_tokens",
-        *(pl.when(col(f"{name}_known") > 0).then(name).alias(name) for name in cache),
-        col("cost_usd").round(12),  # a sum of floats depends on their order
-    )
-
-
 def _fingerprints(items: pl.DataFrame) -> pl.DataFrame:
     """A hash of all that a check can read of each session. A score is current while its session has the same."""
     facts = [
         *("service", "session_id", "trace_id", "span_id", "start_ns", "end_ns", "kind", "name", "agent", "model"),
-        *("failed", "complete", "tools_known", "truncated", "requested_by", "attributes", *_TOTALS, "input", "output"),
+        *("failed", "complete", "tools_known", "truncated", "requested_by", "attributes", *TOTALS, "input", "output"),
     ]
     known = pl.Series(items.select(col(facts).is_not_null()).to_numpy() @ 2 ** np.arange(len(facts)))  # a bit for each
     lines = (
