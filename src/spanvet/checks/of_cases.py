@@ -104,19 +104,18 @@ def with_gold(check: Check, gold: list[str]) -> Check:
 def _occurring(text: str) -> Check:
     """A figure must stand whole: 39.9 is in "$39.90", but not in "139.9" or "39.95"."""
     text = text.rstrip(".!").strip() or text
-    starts, ends = text[0].isdigit(), text[-1].isdigit()
-    if not (starts or ends):
-        return Contains(text=[text], whole_words=True, turns="last")
-    start, end = word_edges(text)
-    spelled = any_phrase([text]) + (r"0*" if re.search(r"\.\d+$", text) else r"(?:\.0+)?") * ends
     if number := re.fullmatch(r"(\d{1,18})(?:\.(\d{1,18}))?", text):
         whole, fraction = re.sub(r"\B(?=(?:\d{3})+$)", "[,\u202f]?", number[1]), (number[2] or "").rstrip("0")
-        spelled = whole + (rf"\.{fraction}0*" if fraction else r"(?:\.0+)?")
-        pattern = rf"{_BEFORE}{spelled}{_AFTER}|\n{spelled}{_NO_NUMBERING}"
-    else:
-        start = rf"(?:\n|{_BEFORE})" if starts else start
-        pattern = start + spelled + (_AFTER if ends else end)
-    return Pattern(pattern=pattern, turns="last")
+        digits = whole + (rf"\.{fraction}0*" if fraction else r"(?:\.0+)?")
+        return Pattern(pattern=rf"{_BEFORE}{digits}{_AFTER}|\n{digits}{_NO_NUMBERING}", turns="last")
+    if not (text[0].isdigit() or text[-1].isdigit()):
+        return Contains(text=[text], whole_words=True, turns="last")
+    start, end = word_edges(text)
+    if text[0].isdigit():
+        start = rf"(?:\n|{_BEFORE})"
+    if text[-1].isdigit():
+        end = (r"0*" if re.search(r"\.\d+$", text) else r"(?:\.0+)?") + _AFTER
+    return Pattern(pattern=start + any_phrase([text]) + end, turns="last")
 
 
 def by_wording(gold: list[str]) -> Check:
