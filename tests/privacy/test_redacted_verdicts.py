@@ -6,7 +6,7 @@ import pytest
 
 import spanvet
 from spanvet.config import Config
-from support import Call, load, sql, turn
+from support import Call, load, sql, turn, verdicts
 
 ANN, BOB = "ann@example.com", "bob@example.com"
 RULES = "redact: {kinds: all, keys: [address, password, hidden.text], patterns: {member: 'K-\\d+'}}"
@@ -48,6 +48,12 @@ CHECKS = [
     ({"type": "json", "fields": {"to": ANN}}, ""),
     ({"type": "json", "schema": {"properties": {"to": {"format": "email"}}}}, "json"),
 ]
+
+
+def test_an_invented_address_fails_whatever_its_digest():
+    for start in ("abc", "123"):
+        load(turn(start, f"I am [email:h{'0' * 16}]", f"Sent to [email:h{start}{'7' * 13}]."))
+    assert [status for status, _ in verdicts({"type": "grounded"}).values()] == ["fail", "fail"]
 
 
 def statuses(store, config=None):

@@ -130,7 +130,7 @@ def _with_redaction(claims: pl.DataFrame, sources: pl.DataFrame, *, has_patterns
     is_hidden = mention.str.contains(f"^{placeholders.DIGEST}$")
     is_open = (
         (col("by_key") < col("until"))
-        | ((col("email") < col("until")) & mention.str.contains(placeholders.PART_OF_EMAIL))
+        | ((col("email") < col("until")) & mention.str.contains(placeholders.PART_OF_EMAIL) & ~is_hidden)
         | ((col("number") < col("until")) & col("fact").is_in(["number", "id"]) & ~is_hidden)
         | (is_hidden & (uneven.str.contains(mention, literal=True) | has_patterns))
     )
