@@ -102,7 +102,12 @@ class Meter:
 
     def charge(self, model: ChatModel, usage: Usage, *, is_estimate: bool) -> float | None:
         """Counts a call, and returns its cost."""
-        cost = self.price(model, [usage])
+        try:
+            cost = self.price(model, [usage])
+        except KeyboardInterrupt:  # Polars raises it in every thread, and this answer is paid for
+            if threading.current_thread() is threading.main_thread():
+                raise
+            cost = self.price(model, [usage])
         with self._changed:
             self.bill.add([usage], cost, is_estimate=is_estimate)
         return cost
